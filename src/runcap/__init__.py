@@ -1,0 +1,1 @@
+"""Hard ceilings for LLM agents."""

@@ -1,0 +1,68 @@
+"""How runs and calls end. Every member compares equal to its plain string."""
+
+from enum import StrEnum
+
+
+class _Word(StrEnum):
+    __repr__ = str.__repr__
+
+
+class Status(_Word):
+    RUNNING = "running"
+    COMPLETED = "completed"
+    COMPLETED_PARTIAL = "completed_partial"
+    STOPPED = "stopped"
+    REJECTED = "rejected"
+    FAILED = "failed"
+
+
+class Reason(_Word):
+    DONE = "done"
+    USD = "usd"
+    STEPS = "steps"
+    TOKENS = "tokens"
+    SECONDS = "seconds"
+    LOOP = "loop"
+    CALLS = "calls"
+    BREAKER = "breaker"
+    CANCELLED = "cancelled"
+    UNPRICED = "unpriced"
+    UNBOUNDED = "unbounded"
+    UNMETERED = "unmetered"
+    NO_RUN = "no_run"
+    STORE = "store"
+    NESTING = "nesting"
+    CRASHED = "crashed"
+    CHECK = "check"
+    RETRIES = "retries"
+    PROVIDER = "provider"
+    REFUSAL = "refusal"
+    TRUNCATED = "truncated"
+    ERROR = "error"
+
+
+class Basis(_Word):
+    REPORTED = "reported"
+    """The provider said what the call used, or the call is known to be unbilled."""
+    ASSUMED = "assumed"
+    """The outcome is unknown, so the call is charged the most that it can have cost."""
+
+
+class Outcome(_Word):
+    """What became of one HTTP attempt."""
+
+    PENDING = "pending"
+    OK = "ok"
+    UNSENT = "unsent"
+    """No connection was made, so nothing was billed."""
+    REJECTED = "rejected"
+    """The provider refused the request (4xx), unbilled."""
+    ERROR = "error"
+    """The provider failed: a 5xx, or an error inside a 200."""
+    TIMEOUT = "timeout"
+    CUT = "cut"
+    """The reply ended before its terminal event."""
+    ABANDONED = "abandoned"
+    """Our side stopped reading: cancelled, closed early or aborted by a guard."""
+    CRASHED = "crashed"
+    """The process that sent it died."""
