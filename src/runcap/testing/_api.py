@@ -1,0 +1,106 @@
+"""What the three APIs have in common."""
+
+import json
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from runcap.testing._answer import Answer
+from runcap.testing._cache import Chain
+from runcap.testing._rates import Charge, Tokens
+from runcap.testing._record import Json, Request
+
+
+class Rejected(Exception):
+    """A request that the real provider would refuse, unbilled."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+
+
+@dataclass
+class Prompt:
+    """A valid request, joined to the history that the server holds for it."""
+
+    body: Json
+    chain: Chain
+    history: list[Json]
+    held_tokens: int = 0
+    """What the server's part of the history adds to the input."""
+    notes: Json = field(default_factory=dict)
+    """What an API learns in reading the request and needs again for the reply."""
+
+
+class Event(NamedTuple):
+    """A server-sent event. Faults count their way into a stream by the events that carry `content`."""
+
+    name: str | None
+    data: Json | str
+    content: bool = False
+
+    def encode(self) -> bytes:
+        data = self.data if isinstance(self.data, str) else to_json(self.data)
+        return (f"event: {self.name}\ndata: {data}\n\n" if self.name else f"data: {data}\n\n").encode()
+
+
+class Api(Protocol):
+    name: str
+    opening_events: int
+    """How many events come before the model has written anything."""
+    keepalive: bytes
+
+    def read(self, request: Request) -> Prompt:
+        """Check the request, and fill in what its record says about the conversation."""
+
+    def reply(self, prompt: Prompt, answer: Answer, tokens: Tokens) -> Json: ...
+
+    def charge(self, reply: Json) -> Charge:
+        """Read from the finished reply, so that the fields a script adds are billed too."""
+
+    def events(self, prompt: Prompt, answer: Answer, reply: Json) -> Iterator[Event]: ...
+
+    def error(self, status: int, code: str | None, message: str) -> Json: ...
+
+    def error_event(self, error: Json) -> Event: ...
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def new_id(prefix: str) -> str:
+    """Random, so that histories from two providers never clash; of one length, so that bills repeat."""
+    return prefix + secrets.token_hex(12)
+
+
+def text_of(content: Any) -> str:
+    """The text of a string or of a list of content blocks."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(block["text"] for block in content or () if "text" in block)
+
+
+def parse_arguments(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def read_cap(body: Json, name: str, least: int) -> int | None:
+    cap = body.get(name)
+    if cap is None or (type(cap) is int and cap >= least):
+        return cap
+    raise Rejected(f"{name}: expected an integer >= {least}, got {cap!r}.", code="integer_below_min_value")
+
+
+def merge(base: Json, added: Mapping[str, Any]) -> Json:
+    merged = dict(base)
+    for key, value in added.items():
+        both_objects = isinstance(value, Mapping) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_objects else value
+    return merged

@@ -1,0 +1,121 @@
+"""Puts a reply on the wire, whole or spoilt by a fault."""
+
+import asyncio
+import math
+import time
+import zlib
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from runcap.testing._api import Api, Event, new_id, to_json
+from runcap.testing._record import Json, Request
+from runcap.testing._script import Fault
+
+_EVENTS_PER_WRITE = 64
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+
+
+@dataclass(frozen=True)
+class _Body:
+    """A body, divided where a fault strikes."""
+
+    before: list[bytes]
+    after: list[bytes]
+    keepalive: bytes
+    error: bytes
+
+
+class Delivery:
+    """The answer to one HTTP request."""
+
+    def __init__(self, http: web.BaseRequest, request: Request, gzip: bool) -> None:
+        self._http = http
+        self._request = request
+        accepted = gzip and "gzip" in request.headers.get("accept-encoding", "")
+        self._gzip = zlib.compressobj(wbits=_GZIP_WINDOW) if accepted else None
+        request_id = new_id("req_")
+        self.response = web.StreamResponse(headers={"request-id": request_id, "x-request-id": request_id})
+        if accepted:
+            self.response.headers["content-encoding"] = "gzip"
+
+    async def whole(self, body: Json | bytes, status: int = 200) -> None:
+        data = body if isinstance(body, bytes) else to_json(body).encode()
+        if self._gzip:
+            data = self._gzip.compress(data) + self._gzip.flush()
+        self.response.content_length = len(data)
+        await self._begin(
+            "application/octet-stream" if isinstance(body, bytes) else "application/json", status
+        )
+        await self.response.write_eof(b"" if self._request.method == "HEAD" else data)
+
+    async def error(self, api: Api, status: int, code: str | None, message: str) -> None:
+        self._request.error = message
+        await self.whole(api.error(status, code, message), status)
+
+    async def reply(
+        self, api: Api, reply: Json, events: list[Event] | None, fault: Fault | None, pace: float
+    ) -> None:
+        if events is None and fault is None:
+            return await self.whole(reply)
+        kind = fault.kind if fault else None
+        if kind == "timeout":
+            await _until_the_client_leaves()
+        if kind == "drop":
+            return self._hang_up()
+        body = _divide(api, reply, events, fault)
+        await self._begin("application/json" if events is None else "text/event-stream")
+        await self._write(body.before, pace)
+        if kind == "cut":
+            return self._hang_up()
+        if kind == "stall":
+            await _until_the_client_leaves()
+        if kind == "error":
+            await self._write([body.error])
+        if fault and kind == "keepalives":
+            end = time.monotonic() + (math.inf if fault.seconds is None else fault.seconds)
+            while (left := end - time.monotonic()) > 0:
+                await self._write([body.keepalive])
+                await asyncio.sleep(min(fault.every, left))
+        if kind not in ("error", "polite_cut"):
+            await self._write(body.after, pace)
+        return await self.response.write_eof(self._gzip.flush() if self._gzip else b"")
+
+    async def _begin(self, content_type: str, status: int = 200) -> None:
+        self._request.status = status
+        self.response.set_status(status)
+        self.response.content_type = content_type
+        await self.response.prepare(self._http)
+
+    async def _write(self, pieces: list[bytes], pace: float = 0) -> None:
+        step = 1 if pace else _EVENTS_PER_WRITE
+        for start in range(0, len(pieces), step):
+            if start:
+                await asyncio.sleep(pace)
+            data = b"".join(pieces[start : start + step])
+            if self._gzip:
+                data = self._gzip.compress(data) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
+            await self.response.write(data)
+
+    def _hang_up(self) -> None:
+        if self._http.transport:
+            self._http.transport.close()
+
+
+def _divide(api: Api, reply: Json, events: list[Event] | None, fault: Fault | None) -> _Body:
+    at, error = fault.at if fault else 0, {}
+    if fault and fault.kind == "error":
+        error = api.error(fault.http_status, fault.code, "The provider failed while it was answering.")
+    if events is None:
+        data = to_json(reply).encode()
+        # Even at 1, the last byte stays behind: whole JSON is a whole answer.
+        split = 0 if error else min(int(len(data) * at), len(data) - 1)
+        return _Body([data[:split]], [data[split:]], b"\n", to_json(error).encode())
+    ends = [api.opening_events, *(index + 1 for index, event in enumerate(events) if event.content)]
+    split, encoded = ends[int((len(ends) - 1) * at)], [event.encode() for event in events]
+    return _Body(encoded[:split], encoded[split:], api.keepalive, api.error_event(error).encode())
+
+
+async def _until_the_client_leaves() -> None:
+    """The server cancels a handler when its connection closes, and closes them all when it stops."""
+    await asyncio.Event().wait()

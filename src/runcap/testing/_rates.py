@@ -1,0 +1,118 @@
+"""The fake provider's price list.
+
+Written by hand, and sharing no code with runcap's pricing, so that its bill is an independent check.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+from runcap._errors import UsageError
+
+Prices = Mapping[str, tuple[Decimal | float | str, Decimal | float | str]]
+
+WEB_SEARCH_USD = Decimal("0.01")
+TIER_FACTORS = {"flex": Decimal("0.5"), "priority": Decimal(2), "fast": Decimal(2), "ultrafast": Decimal(6)}
+US_ONLY_FACTOR = Decimal("1.1")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of one model call."""
+
+    input: int
+    """Cached ones included."""
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    """Those with the long lifetime included."""
+    cache_write_long: int = 0
+    model: str | None = None
+    """Set if it is not the reply's model."""
+
+
+@dataclass(frozen=True)
+class Charge:
+    """All that one reply is billed for."""
+
+    model: str
+    calls: list[Tokens]
+    factor: Decimal = Decimal(1)
+    web_searches: int = 0
+    router_usd: float | None = None
+
+
+@dataclass(frozen=True)
+class _Rate:
+    """USD per million tokens."""
+
+    input: Decimal
+    output: Decimal
+    cache_read: Decimal
+    cache_write: Decimal
+    cache_write_long: Decimal
+    long_context: tuple[int, Decimal, Decimal] | None = None
+    """Above this many input tokens, these factors apply to all input and all output."""
+
+
+def _listed(columns: str, long_context: tuple[int, Decimal, Decimal] | None = None) -> _Rate:
+    plain, output, read, write, write_long = map(Decimal, columns.split())
+    return _Rate(plain, output, read, write, write_long, long_context)
+
+
+_HAIKU_LONG = (100_000, Decimal(5), Decimal(5))
+_GPT_LONG = (272_000, Decimal(2), Decimal("1.5"))
+
+# Input, output, cache read, cache write (5 or 30 minutes), cache write (1 or 12 hours).
+_LIST_PRICES = {
+    "claude-opus-5-5": _listed("4 20 0.20 5 8"),
+    "claude-opus-5-6": _listed("4 20 0.20 5 8"),
+    "claude-sonnet-5-5": _listed("2 10 0.10 2.5 4"),
+    "claude-sonnet-5-6": _listed("2 10 0.10 2.5 4"),
+    "claude-haiku-5-5": _listed("0.10 0.50 0.01 0.125 0.20", _HAIKU_LONG),
+    "gpt-6.3-astra": _listed("8 40 0.40 10 16", _GPT_LONG),
+    "gpt-6.1-sol": _listed("2 10 0.10 2.5 5", _GPT_LONG),
+    "gpt-6-luna": _listed("0.10 0.50 0.01 0.125 0.25", _GPT_LONG),
+}
+_ANY_OTHER = _listed("3 15 3 3 3")
+_SNAPSHOT_DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
+
+
+class PriceList:
+    def __init__(self, prices: Prices) -> None:
+        self._rates = _LIST_PRICES | {model: _flat(model, pair) for model, pair in prices.items()}
+
+    @property
+    def models(self) -> list[str]:
+        return list(self._rates)
+
+    def usd(self, charge: Charge) -> Decimal:
+        if charge.router_usd is not None:
+            return Decimal(str(charge.router_usd))
+        tokens_usd = sum(self._tokens_usd(call.model or charge.model, call) for call in charge.calls)
+        return tokens_usd * charge.factor + charge.web_searches * WEB_SEARCH_USD
+
+    def _tokens_usd(self, model: str, tokens: Tokens) -> Decimal:
+        rate = self._rates.get(model) or self._rates.get(_SNAPSHOT_DATE.sub("", model), _ANY_OTHER)
+        for_input = (
+            (tokens.input - tokens.cache_read - tokens.cache_write) * rate.input
+            + tokens.cache_read * rate.cache_read
+            + (tokens.cache_write - tokens.cache_write_long) * rate.cache_write
+            + tokens.cache_write_long * rate.cache_write_long
+        )
+        for_output = tokens.output * rate.output
+        if rate.long_context and tokens.input > rate.long_context[0]:
+            for_input *= rate.long_context[1]
+            for_output *= rate.long_context[2]
+        return (for_input + for_output) / 1_000_000
+
+
+def _flat(model: str, pair: tuple[object, object]) -> _Rate:
+    try:
+        plain, output = (Decimal(str(price)) for price in pair)
+        if all(price.is_finite() and price >= 0 for price in (plain, output)):
+            return _Rate(plain, output, plain, plain, plain)
+    except (ArithmeticError, TypeError, ValueError):
+        pass
+    raise UsageError(f"The price of {model} must be (input, output) in USD per million tokens; got {pair!r}.")

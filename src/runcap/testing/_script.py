@@ -1,0 +1,196 @@
+"""What a test tells the fake model to do."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Protocol, Self
+
+from runcap._errors import UsageError
+from runcap.testing._record import Request
+
+
+class Gate(Protocol):
+    """An `Event` from `threading`, `multiprocessing` or `asyncio`."""
+
+    def is_set(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call of a tool. Arguments given as a string are sent as they are, so they need not be JSON."""
+
+    name: str
+    arguments: Mapping[str, Any] | str = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One answer of the model, in terms that fit all three APIs."""
+
+    text: str = ""
+    _: KW_ONLY
+    tool_calls: Sequence[ToolCall] = ()
+    thinking: str | None = None
+    """Sent as a signed thinking block, a reasoning item or, on Chat, only as reasoning tokens."""
+    output_tokens: int | None = None
+    """By default the reply's bytes / 4. Above the request's output cap, the reply is cut short."""
+    input_tokens: int | None = None
+    """By default the request's bytes / 4, plus any history that the server holds."""
+    stop_reason: str | None = None
+    """In the API's own words: `pause_turn`, `content_filter`, `failed`..."""
+    delay: float = 0
+    """Seconds before the first byte."""
+    pace: float = 0
+    """Seconds between the pieces of a stream."""
+    gate: Gate | None = None
+    """The request is billed at once, and answered when this is set."""
+    usage: Mapping[str, Any] = field(default_factory=dict)
+    """Merged into the reply's `usage`, and billed."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Merged into the top level of the reply, and billed."""
+    report_usage: bool = True
+    """If false the reply has no `usage`. It is billed all the same."""
+    ignore_tool_choice: bool = False
+    """Make the tool calls even when the request forbids tools."""
+
+    def __post_init__(self) -> None:
+        calls = self.tool_calls
+        calls_fit = isinstance(calls, Sequence) and all(isinstance(call, ToolCall) for call in calls)
+        if not (isinstance(self.text, str) and calls_fit):
+            raise UsageError('Write a Reply as Reply("text", tool_calls=[ToolCall("name", {...})]).')
+        for name in ("output_tokens", "input_tokens", "delay", "pace"):
+            if not (getattr(self, name) or 0) >= 0:
+                raise UsageError(f"{name} must be 0 or more; got {getattr(self, name)!r}.")
+
+
+Answerable = str | ToolCall | Reply
+
+FAULTED_TEXT = "This is the reply that the provider was writing. It was billed in full."
+
+
+def as_reply(item: Answerable) -> Reply:
+    if isinstance(item, str):
+        return Reply(item)
+    if isinstance(item, ToolCall):
+        return Reply(tool_calls=[item])
+    if isinstance(item, Reply):
+        return item
+    raise UsageError(f"A script's item must be a str, ToolCall, Reply or Fault; got {item!r}.")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A failure of the provider. Make one with a class method.
+
+    An HTTP error is free. Every other fault is billed for the whole of the `reply` that it spoils,
+    and obeys that reply's `delay` and `gate`. `at` is the share of the reply that gets through.
+    """
+
+    kind: Literal["status", "timeout", "drop", "cut", "polite_cut", "error", "stall", "keepalives", "endless"]
+    reply: Reply
+    _: KW_ONLY
+    at: float = 0
+    http_status: int = 200
+    code: str | None = None
+    message: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    seconds: float | None = None
+    every: float = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.at <= 1:
+            raise UsageError(f"at is a share of the reply, from 0 to 1; got {self.at!r}.")
+
+    @classmethod
+    def status(
+        cls,
+        status: int,
+        *,
+        retry_after: float | str | None = None,
+        code: str | None = None,
+        message: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        delay: float = 0,
+        gate: Gate | None = None,
+    ) -> Self:
+        """An HTTP error with the provider's own body. A plain 429 is a throttle."""
+        sent = dict(headers or {})
+        if retry_after is not None:
+            sent["retry-after"] = str(retry_after)
+        timing = Reply(delay=delay, gate=gate)
+        return cls("status", timing, http_status=status, code=code, message=message, headers=sent)
+
+    @classmethod
+    def no_money(cls) -> Self:
+        """The 429 that no wait will cure: Anthropic's spend limit, or OpenAI's empty balance."""
+        return cls.status(429, code=NO_MONEY, message="This account has no money left to spend.")
+
+    @classmethod
+    def timeout(cls, reply: Answerable = FAULTED_TEXT) -> Self:
+        """Never answers."""
+        return cls("timeout", as_reply(reply))
+
+    @classmethod
+    def drop(cls, reply: Answerable = FAULTED_TEXT) -> Self:
+        """Closes the connection before the first byte."""
+        return cls("drop", as_reply(reply))
+
+    @classmethod
+    def cut(cls, reply: Answerable = FAULTED_TEXT, *, at: float = 0.6) -> Self:
+        """Breaks the connection in the middle of the body."""
+        return cls("cut", as_reply(reply), at=at)
+
+    @classmethod
+    def polite_cut(cls, reply: Answerable = FAULTED_TEXT, *, at: float = 1) -> Self:
+        """Ends the body cleanly, with no terminal event."""
+        return cls("polite_cut", as_reply(reply), at=at)
+
+    @classmethod
+    def stream_error(
+        cls, reply: Answerable = FAULTED_TEXT, *, at: float = 0.6, status: int = 529, code: str | None = None
+    ) -> Self:
+        """Sends, as an event after a 200, the error that `status` would carry."""
+        return cls("error", as_reply(reply), at=at, http_status=status, code=code)
+
+    @classmethod
+    def error_in_200(
+        cls, reply: Answerable = FAULTED_TEXT, *, status: int = 500, code: str | None = None
+    ) -> Self:
+        """Answers 200 with the error that `status` would carry, and none of the reply."""
+        return cls.stream_error(reply, at=0, status=status, code=code)
+
+    @classmethod
+    def stall(cls, reply: Answerable = FAULTED_TEXT, *, at: float = 0.6) -> Self:
+        """Falls silent for good, with the connection open."""
+        return cls("stall", as_reply(reply), at=at)
+
+    @classmethod
+    def keepalives(
+        cls, reply: Answerable = FAULTED_TEXT, *, seconds: float | None = None, every: float = 0.05
+    ) -> Self:
+        """Sends only keep-alives for `seconds`, or forever, and then the whole reply."""
+        return cls("keepalives", as_reply(reply), seconds=seconds, every=every)
+
+    @classmethod
+    def endless(cls, phrase: str = "and so on, ", *, pace: float = 0) -> Self:
+        """Repeats one phrase until the request's output cap."""
+        if not phrase:
+            raise UsageError("Fault.endless needs a phrase to repeat.")
+        return cls("endless", Reply(phrase, pace=pace))
+
+
+NO_MONEY = "insufficient_quota"
+
+Item = Answerable | Fault
+Script = Item | Sequence[Item] | Callable[[Request], Item | Awaitable[Item]]
+
+
+def player(script: Script) -> Callable[[Request], Item | Awaitable[Item]]:
+    """Any script as a function. A list is played in order, and its last item repeats."""
+    if callable(script):
+        return script
+    listed = list(script) if isinstance(script, Sequence) and not isinstance(script, str) else [script]
+    items = [item if isinstance(item, Fault) else as_reply(item) for item in listed]
+    if not items:
+        raise UsageError('A script needs at least one item, such as ["Done."].')
+    remaining = iter(items)
+    return lambda _request: next(remaining, items[-1])

@@ -1,0 +1,109 @@
+"""The endpoints that no script drives: models, token counts, files and embeddings."""
+
+import base64
+import random
+import struct
+import time
+from email.parser import BytesParser
+from email.policy import HTTP
+
+from runcap.testing._answer import MAX_OUTPUT_TOKENS
+from runcap.testing._api import Rejected, new_id
+from runcap.testing._cache import encode
+from runcap.testing._record import Json, Request
+
+_DATE = "2026-01-01T00:00:00Z"
+_DIMENSIONS = 8
+
+
+class FreeEndpoints:
+    """Both providers use these paths, so each object has the fields of both."""
+
+    def __init__(self, models: list[str]) -> None:
+        self._models = models
+        self._files: dict[str, tuple[str, bytes]] = {}
+
+    def answer(self, request: Request, route: str, data: bytes, tokens: int) -> Json | bytes:
+        anthropic = "anthropic-version" in request.headers
+        match request.method, *route.split("/"):
+            case ("POST", "messages", "count_tokens"):
+                return {"input_tokens": tokens}
+            case ("POST", "responses", "input_tokens"):
+                return {"object": "response.input_tokens", "input_tokens": tokens}
+            case ("GET", "models"):
+                return _page([_model(name) for name in self._models])
+            case ("GET", "models", name):
+                return _model(name)
+            case ("POST", "files"):
+                file_id = new_id("file_")
+                self._files[file_id] = _upload(request, data)
+                return self._file(file_id, anthropic)
+            case ("GET", "files"):
+                return _page([self._file(file_id, anthropic) for file_id in self._files])
+            case ("GET", "files", file_id) if file_id in self._files:
+                return self._file(file_id, anthropic)
+            case ("GET", "files", file_id, "content") if file_id in self._files:
+                return self._files[file_id][1]
+            case ("DELETE", "files", file_id) if file_id in self._files:
+                del self._files[file_id]
+                return {"id": file_id, "type": "file_deleted", "object": "file", "deleted": True}
+        raise Rejected(f"The fake provider has nothing at {request.method} {request.path}.", 404)
+
+    def _file(self, file_id: str, anthropic: bool) -> Json:
+        name, content = self._files[file_id]
+        return {
+            "id": file_id,
+            "type": "file",
+            "object": "file",
+            "filename": name,
+            "mime_type": "application/octet-stream",
+            "size_bytes": len(content),
+            "bytes": len(content),
+            "created_at": _DATE if anthropic else int(time.time()),
+            "purpose": "user_data",
+            "status": "processed",
+        }
+
+
+def embeddings(body: Json, tokens: int) -> Json:
+    """The same input always gets the same vector."""
+    given = body["input"]
+    if not given:
+        raise Rejected("'input' must not be empty.")
+    data = []
+    for index, item in enumerate([given] if isinstance(given, str) or isinstance(given[0], int) else given):
+        seeded = random.Random(encode(item))
+        vector = [seeded.uniform(-1, 1) for _ in range(body.get("dimensions") or _DIMENSIONS)]
+        packed = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        embedding = packed if body.get("encoding_format") == "base64" else vector
+        data.append({"object": "embedding", "index": index, "embedding": embedding})
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "data": data, "model": body["model"], "usage": usage}
+
+
+def _upload(request: Request, data: bytes) -> tuple[str, bytes]:
+    head = f"content-type: {request.headers.get('content-type')}\r\n\r\n".encode()
+    for part in BytesParser(policy=HTTP).parsebytes(head + data).walk():
+        name, content = part.get_filename(), part.get_payload(decode=True)
+        if name and isinstance(content, bytes):
+            return name, content
+    raise Rejected("file: Field required")
+
+
+def _model(name: str) -> Json:
+    return {
+        "id": name,
+        "type": "model",
+        "object": "model",
+        "display_name": name,
+        "created_at": _DATE,
+        "created": 0,
+        "owned_by": "system",
+        "lifecycle": "active",
+        "max_input_tokens": 1_000_000,
+        "max_tokens": MAX_OUTPUT_TOKENS,
+    }
+
+
+def _page(items: list[Json]) -> Json:
+    return {"object": "list", "data": items, "has_more": False}
