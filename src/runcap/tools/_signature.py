@@ -107,7 +107,7 @@ def _body(layers: list[Any]) -> Any:
 
 
 def _docstring(layers: list[Any]) -> str:
-    routines = [layer for layer in layers if inspect.isroutine(layer)]
+    routines: list[Any] = [layer for layer in layers if inspect.isroutine(layer)]
     if not inspect.isroutine(layers[-1]):
         routines += [_body(layers)] if _body(layers).__doc__ else [type(layers[-1])]
     return next(filter(None, map(inspect.getdoc, routines)), "")
