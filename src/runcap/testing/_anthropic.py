@@ -111,7 +111,8 @@ class Messages:
 
     def events(self, prompt: Prompt, answer: Answer, reply: Json) -> Iterator[Event]:
         stop = {name: reply[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
-        opening, closing = reply | dict.fromkeys(stop) | {"content": []}, {"delta": stop}
+        opening: Json = reply | dict.fromkeys(stop) | {"content": []}
+        closing = {"delta": stop}
         if usage := reply.get("usage"):
             first = {"output_tokens": min(usage["output_tokens"], 1)}
             opening["usage"] = {key: usage[key] for key in usage if key not in _USAGE_ONLY_AT_END} | first

@@ -45,8 +45,6 @@ def read_results(turns: list[Turn]) -> list[ToolResult]:
     running: set[str] = set()
     for turn in turns:
         answers = [block for block in turn.blocks if block["type"] == "tool_result" and turn.role == "user"]
-        if any(block["type"] != "tool_result" for block in turn.blocks[: len(answers)]):
-            raise Rejected(f"{turn.where}: `tool_result` blocks must come before any other content.")
         for block in answers:
             call_id = block["tool_use_id"]
             if call_id not in due and call_id not in running:
@@ -58,6 +56,8 @@ def read_results(turns: list[Turn]) -> list[ToolResult]:
             (running.add if block.get("status") == "running" else running.discard)(call_id)
             call, text = calls[call_id], text_of(block.get("content"))
             results.append(ToolResult(call["name"], call["input"], text, bool(block.get("is_error"))))
+        if any(block["type"] != "tool_result" for block in turn.blocks[: len(answers)]):
+            raise Rejected(f"{turn.where}: `tool_result` blocks must come before any other content.")
         _require_answered(due, turn)
         for block in turn.blocks:
             if block["type"] == "tool_use":

@@ -119,7 +119,7 @@ def _read_results(history: list[Json]) -> list[ToolResult]:
                     f"messages.{index}: messages with role 'tool' must be a response to "
                     "a preceding message with 'tool_calls'."
                 )
-            arguments = parse_arguments(call.get("arguments", call.get("input")))
+            arguments = parse_arguments(call["arguments"] if "arguments" in call else call["input"])
             results.append(ToolResult(call["name"], arguments, text_of(message["content"])))
             continue
         _require_answered(due)
