@@ -65,7 +65,7 @@ def test_what_a_script_adds_to_the_usage_is_billed(fake, claude, responses, chat
     assert claude().usage.server_tool_use.web_search_requests == 2
     fake.script = sized(extra={"tool_usage": {"web_search": {"num_requests": 3}}})
     responses()
-    fake.script = sized(usage={"cost": 0.25})
+    fake.script = sized(usage={"cost": Decimal("0.25")})
     assert chat().usage.cost == 0.25
     iterations = [
         {"type": "compaction", "input_tokens": 50_000, "output_tokens": 0},

@@ -69,7 +69,8 @@ class Api(Protocol):
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    """A script may give a cost as a `Decimal`."""
+    return json.dumps(value, separators=(",", ":"), default=float)
 
 
 def new_id(prefix: str) -> str:

@@ -4,7 +4,9 @@ import asyncio
 import math
 import time
 import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from aiohttp import web
 
@@ -18,10 +20,10 @@ _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 
 @dataclass(frozen=True)
 class _Body:
-    """A body, divided where a fault strikes."""
+    """A body, divided where a fault strikes. Events are made as they are sent, as there may be many."""
 
-    before: list[bytes]
-    after: list[bytes]
+    before: Iterable[bytes]
+    after: Iterable[bytes]
     keepalive: bytes
     error: bytes
 
@@ -54,7 +56,7 @@ class Delivery:
         await self.whole(api.error(status, code, message), status)
 
     async def reply(
-        self, api: Api, reply: Json, events: list[Event] | None, fault: Fault | None, pace: float
+        self, api: Api, reply: Json, events: Iterator[Event] | None, fault: Fault | None, pace: float
     ) -> None:
         if events is None and fault is None:
             return await self.whole(reply)
@@ -87,12 +89,11 @@ class Delivery:
         self.response.content_type = content_type
         await self.response.prepare(self._http)
 
-    async def _write(self, pieces: list[bytes], pace: float = 0) -> None:
-        step = 1 if pace else _EVENTS_PER_WRITE
-        for start in range(0, len(pieces), step):
-            if start:
+    async def _write(self, pieces: Iterable[bytes], pace: float = 0) -> None:
+        remaining, step = iter(pieces), 1 if pace else _EVENTS_PER_WRITE
+        for number, data in enumerate(iter(lambda: b"".join(islice(remaining, step)), b"")):
+            if number:
                 await asyncio.sleep(pace)
-            data = b"".join(pieces[start : start + step])
             if self._gzip:
                 data = self._gzip.compress(data) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
             await self.response.write(data)
@@ -102,7 +103,7 @@ class Delivery:
             self._http.transport.close()
 
 
-def _divide(api: Api, reply: Json, events: list[Event] | None, fault: Fault | None) -> _Body:
+def _divide(api: Api, reply: Json, events: Iterator[Event] | None, fault: Fault | None) -> _Body:
     at, error = fault.at if fault else 0, {}
     if fault and fault.kind == "error":
         error = api.error(fault.http_status, fault.code, "The provider failed while it was answering.")
@@ -111,9 +112,13 @@ def _divide(api: Api, reply: Json, events: list[Event] | None, fault: Fault | No
         # Even at 1, the last byte stays behind: whole JSON is a whole answer.
         split = 0 if error else min(int(len(data) * at), len(data) - 1)
         return _Body([data[:split]], [data[split:]], b"\n", to_json(error).encode())
-    ends = [api.opening_events, *(index + 1 for index, event in enumerate(events) if event.content)]
-    split, encoded = ends[int((len(ends) - 1) * at)], [event.encode() for event in events]
-    return _Body(encoded[:split], encoded[split:], api.keepalive, api.error_event(error).encode())
+    split = api.opening_events
+    if at:
+        listed = list(events)
+        ends = [split, *(index + 1 for index, event in enumerate(listed) if event.content)]
+        split, events = ends[int((len(ends) - 1) * at)], iter(listed)
+    encoded = map(Event.encode, events)
+    return _Body(list(islice(encoded, split)), encoded, api.keepalive, api.error_event(error).encode())
 
 
 async def _until_the_client_leaves() -> None:

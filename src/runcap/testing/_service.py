@@ -60,9 +60,9 @@ class Service:
                 self._record(request)
                 await delivery.error(api, rejection.status, rejection.code, rejection.message)
         except ConnectionError:
-            request.abandoned = True
+            self._abandon(request)
         except asyncio.CancelledError:
-            request.abandoned = True
+            self._abandon(request)
             raise
         return delivery.response
 
@@ -129,17 +129,22 @@ class Service:
             charge = api.charge(reply)
             if not scripted.report_usage:
                 del reply["usage"]
-            events = list(api.events(prompt, answer, reply)) if request.stream else None
             self._bill(request, charge)
         self._record(request)
         await self._wait(scripted)
         if self._cache:
             self._cache.keep(entries)
+        events = api.events(prompt, answer, reply) if request.stream else None
         return await delivery.reply(api, reply, events, fault, scripted.pace)
 
     def _record(self, request: Request) -> None:
         """Done after billing, so that a test which sees a request also sees what it cost."""
         self.requests.append(request)
+
+    def _abandon(self, request: Request) -> None:
+        request.abandoned = True
+        if request not in reversed(self.requests):
+            self._record(request)
 
     def _bill(self, request: Request, charge: Charge) -> None:
         request.usd = self._prices.usd(charge)
