@@ -53,6 +53,7 @@ class Chromium:
         self._pages = asyncio.Semaphore(MAX_OPEN_PAGES)
         self._driver: Playwright | None = None
         self._launch: asyncio.Task[Browser] | None = None
+        self._broken: Browser | None = None
 
     async def visit(self, url: str, seconds: float) -> str:
         self._check(url)
@@ -62,8 +63,10 @@ class Chromium:
                 return await self._visit(browser, url, seconds)
         except TimeoutError:
             raise ToolError(f"The page did not load within {seconds:g} seconds.") from None
-        except Error as error:
-            raise _explain(error) from error
+        except ToolError:
+            raise
+        except Exception as error:
+            raise _explain(str(error)) from error
 
     async def aclose(self) -> None:
         if self._launch:
@@ -84,10 +87,13 @@ class Chromium:
 
     async def _browser(self) -> Browser:
         last = self._launch
-        if last is None or (last.done() and (last.exception() or not last.result().is_connected())):
+        if last is None or (last.done() and (last.exception() or not self._works(last.result()))):
             last = self._launch = asyncio.create_task(self._start())
         # Shielded: other visits wait for the same start, and one given up halfway would leave a process.
         return await asyncio.shield(last)
+
+    def _works(self, browser: Browser) -> bool:
+        return browser.is_connected() and browser is not self._broken
 
     async def _start(self) -> Browser:
         try:
@@ -112,7 +118,12 @@ class Chromium:
 
     async def _visit(self, browser: Browser, url: str, seconds: float) -> str:
         # A context for each visit: its cookies, pop-ups and workers end with it, and reach no other run.
-        context = await browser.new_context(accept_downloads=False)
+        try:
+            context = await browser.new_context(accept_downloads=False)
+        except Exception:
+            # A browser whose driver has died still says that it is connected.
+            self._broken = browser
+            raise
         try:
             context.set_default_timeout(0)
             page = await context.new_page()
@@ -202,13 +213,13 @@ def _not_a_page() -> ToolError:
     return ToolError("That address is a file, not a page with text.", retryable=False)
 
 
-def _explain(error: Error) -> ToolError:
+def _explain(report: str) -> ToolError:
     """Playwright's own text holds paths and call logs, so only Chromium's error code is passed on."""
-    if "Download is starting" in error.message:
+    if "Download is starting" in report:
         return _not_a_page()
-    found = re.search(r"net::(ERR_[A-Z0-9_]+)", error.message)
+    found = re.search(r"net::(ERR_[A-Z0-9_]+)", report)
     if found is None:
-        log.warning("The browser failed: %s", error.message)
+        log.warning("The browser failed: %s", report)
         return ToolError("The browser failed while reading the page.")
     code = found[1]
     if code == "ERR_SOCKS_CONNECTION_FAILED":

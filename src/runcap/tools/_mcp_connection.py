@@ -195,10 +195,11 @@ class Connection:
                 text = ""
             raise ToolError(text or "The tool failed.")
         data = result.structured_content
-        if text or data is None:
-            return text
-        # The official server wraps whatever is not an object. An empty list must arrive as one.
-        return data["result"] if isinstance(data, dict) and list(data) == ["result"] else data
+        if isinstance(data, dict) and list(data) == ["result"]:
+            # The official server wraps whatever is not an object.
+            data = data["result"]
+        # An empty list has found nothing, where empty text may have failed, so it must arrive as a list.
+        return data if data == [] or (data is not None and not text) else text
 
 
 class _Redact(logging.Filter):
