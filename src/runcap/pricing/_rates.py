@@ -1,0 +1,127 @@
+"""From listed prices to the whole numbers that a call is billed by."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import NamedTuple
+
+from runcap.pricing._table import Listing
+from runcap.wire import Tokens, gpt_version
+
+ATTOS_PER_NANO = 10**9
+ATTOS_PER_USD = 10**18
+"""A token can cost a fraction of a nanodollar, so sums are made in a finer unit and rounded once."""
+PERIOD_SECONDS = 900
+"""Listed prices change on the hour or the half hour, so one look-up serves a quarter of an hour."""
+
+REGION_FACTOR = Decimal("1.1")
+WRITE_FACTOR = Decimal("1.25")
+_SEARCH_USD_PER_THOUSAND = Decimal(10)
+_FILE_SEARCH_USD_PER_THOUSAND = Decimal("2.5")
+# For a model whose listing has no price for the tier.
+_TIER_FACTORS = {"priority": 2, "fast": 2, "ultrafast": 6}
+_NO_DEARER = frozenset({"default", "standard", "flex", "batch", "scale", "provisioned", "on_demand"})
+
+
+class Rates(NamedTuple):
+    """In attodollars for one token, one search or one call."""
+
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    long_cache_write: int
+    audio_input: int
+    audio_output: int
+    web_search: int
+    file_search: int
+    call: int
+
+    def bill_attos(self, tokens: Tokens, *, long_cache: bool) -> int:
+        """`long_cache` decides the lifetime of writes that the reply does not split."""
+        written = tokens.cache_write_tokens
+        long = written - tokens.short_write_tokens if long_cache else tokens.long_write_tokens
+        long = min(written, max(long, tokens.long_write_tokens))
+        read = min(tokens.cache_read_tokens, tokens.input_tokens)
+        fresh = max(0, tokens.input_tokens - read - written)
+        heard = min(tokens.audio_input_tokens, fresh)
+        spoken = min(tokens.audio_output_tokens, tokens.output_tokens)
+        return (
+            (fresh - heard) * self.input
+            + heard * self.audio_input
+            + read * self.cache_read
+            + (written - long) * self.cache_write
+            + long * self.long_cache_write
+            + (tokens.output_tokens - spoken) * self.output
+            + spoken * self.audio_output
+        )
+
+
+class Tariff(NamedTuple):
+    """A model's rates under given terms, for each size of prompt."""
+
+    bands: tuple[tuple[int, Rates], ...]
+    """Ascending: the rates that apply above each number of input tokens."""
+
+    def at(self, input_tokens: int) -> Rates:
+        return next(rates for above, rates in reversed(self.bands) if input_tokens > above)
+
+
+def surcharges_writes(model: str) -> bool:
+    return "claude" in model.lower() or gpt_version(model) >= (5, 6)
+
+
+@lru_cache(maxsize=1024)
+def tariff(listing: Listing, period: int, tier: str | None, regional: bool, surcharged: bool) -> Tariff:
+    """`surcharged` says that cache writes cost more than input, should the listing not price them."""
+    when = datetime.fromtimestamp(period * PERIOD_SECONDS, UTC)
+    # OpenAI's models from before March 2026 cost the same in every region.
+    factor = REGION_FACTOR if regional and not (0, 0) < gpt_version(listing.name) < (5, 4) else Decimal(1)
+    if tier and tier not in _NO_DEARER and not listing.lists_tier(when, tier):
+        # A tier of OpenAI's or Anthropic's that is newer than this code is taken for the dearest.
+        unknown = max(_TIER_FACTORS.values()) if listing.maker in ("openai", "anthropic") else 1
+        factor *= _TIER_FACTORS.get(tier, unknown)
+    return Tariff(
+        tuple(
+            (above, _rates(listing.name, listing.prices(when, tier, above + 1), factor, surcharged))
+            for above in (-1, *listing.thresholds(when))
+        )
+    )
+
+
+def _rates(name: str, prices: dict[str, Decimal], factor: Decimal, surcharged: bool) -> Rates:
+    input_ = prices.get("input_mtok", Decimal(0))
+    output = prices.get("output_mtok", Decimal(0))
+    write = prices.get("cache_write_mtok", input_ * WRITE_FACTOR if surcharged else input_)
+    # An hour at Anthropic costs twice the input rate. Twelve at OpenAI cost that on one model, and more elsewhere.
+    long_factor = Decimal("2.5") if gpt_version(name) > (0, 0) and "gpt-6.3-astra" not in name else 2
+    long_write = prices.get(
+        "cache_write_1h_mtok", max(write, input_ * long_factor) if write > input_ else write
+    )
+    per_million = (
+        input_,
+        output,
+        prices.get("cache_read_mtok", input_),
+        write,
+        long_write,
+        prices.get("input_audio_mtok", input_),
+        prices.get("output_audio_mtok", output),
+    )
+    per_thousand = (
+        prices.get("web_searches_kcount", _SEARCH_USD_PER_THOUSAND),
+        prices.get("storage_searches_kcount", _FILE_SEARCH_USD_PER_THOUSAND),
+        prices.get("requests_kcount", Decimal(0)),
+    )
+    return Rates(
+        *(int(price * factor * ATTOS_PER_USD / 10**6) for price in per_million),
+        *(int(price * ATTOS_PER_USD / 10**3) for price in per_thousand),
+    )
+
+
+def nanos(attos: int) -> int:
+    """Rounds up, so that no cost is lost."""
+    return -(-attos // ATTOS_PER_NANO)
+
+
+def per_million_usd(attos: int) -> Decimal:
+    return Decimal(attos * 10**6) / ATTOS_PER_USD

@@ -1,0 +1,128 @@
+"""A request body, split around its history so that a known history need not be parsed again."""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from runcap.wire._json import Json, dump
+from runcap.wire._values import Unreadable
+
+MAX_DEPTH = 200
+TOO_DEEP = f"the request body is nested more than {MAX_DEPTH} levels deep"
+
+_OPENINGS = {key: re.compile(rb'"%b"\s*:\s*\[' % key.encode()) for key in ("messages", "input")}
+_MAX_FALSE_OPENINGS = 8
+_decoder = json.JSONDecoder()
+
+
+@dataclass(frozen=True, slots=True)
+class Opening:
+    """Where a body's history starts, and the fields before it."""
+
+    key: str
+    start: int
+    fields: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    raw: bytes
+    fields: Json
+    """Every top-level field, but for a history that was split off."""
+    items: list[Any]
+    """The history, less its first `skipped` bytes."""
+    opening: Opening | None = None
+    end: int = 0
+    skipped: int = 0
+
+    @property
+    def history(self) -> memoryview:
+        """The bytes between the history's brackets."""
+        return memoryview(self.raw)[self.opening.start if self.opening else 0 : self.end]
+
+    @property
+    def around(self) -> bytes:
+        """The bytes of all other fields."""
+        return self.raw[: self.opening.start] + self.raw[self.end :] if self.opening else self.raw
+
+    def changed(self, changes: Json) -> bytes:
+        """This body with some fields set. The history's bytes are copied, never written again."""
+        fields = self.fields | changes
+        if self.opening is None:
+            return dump(fields)
+        before = {key: fields.pop(key) for key in self.opening.fields}
+        head = dump(before | {self.opening.key: []})[:-2]
+        tail = b"]," + dump(fields)[1:] if fields else b"]}"
+        return b"".join((head, self.history, tail))
+
+
+def find_opening(raw: bytes, key: str) -> Opening | None:
+    for found in islice(_OPENINGS[key].finditer(raw), _MAX_FALSE_OPENINGS):
+        try:
+            # Two brackets close the body only if this key is at the top level, and not in a schema.
+            fields = json.loads(raw[: found.end()] + b"]}")
+        except ValueError:
+            continue
+        if fields.pop(key, None) == []:
+            return Opening(key, found.end(), fields)
+    return None
+
+
+def split(raw: bytes, opening: Opening, skip: int = 0) -> Body | None:
+    """Parse what follows the first `skip` bytes of the history. None if that is no clean place to cut."""
+    try:
+        text = raw[opening.start + skip :].decode()
+        if skip:
+            # The zero stands for the items that are skipped; the space ends it.
+            text = "0 " + text
+        items, end = _decoder.raw_decode("[" + text)
+        tail = text[end - 1 :].encode()
+        after = json.loads(b'{"":0' + tail)
+    except ValueError:
+        return None
+    if opening.key in after:
+        return None
+    del after[""]
+    stop = len(raw) - len(tail) - 1
+    while raw[stop - 1] in b" \t\r\n":
+        stop -= 1
+    return Body(raw, opening.fields | after, items[1:] if skip else items, opening, stop, skip)
+
+
+def parse_whole(raw: bytes, key: str | None) -> Body:
+    """For a body that `split` cannot take. `key` names its history, if it has one."""
+    try:
+        fields = json.loads(raw)
+    except ValueError as error:
+        raise Unreadable(f"the request body is not JSON ({error})") from None
+    if not isinstance(fields, dict):
+        raise Unreadable("the request body is not a JSON object")
+    history = fields.get(key)
+    if history is None or isinstance(history, list):
+        return Body(raw, fields, history or [])
+    return Body(raw, fields, [{"role": "user", "content": history}])
+
+
+def fingerprint(value: Any, depth: int = 0) -> int:
+    """Equal for values that a model reads alike: cache markers, which clients move, are left out."""
+    if isinstance(value, str):
+        return hash(value)
+    if depth > MAX_DEPTH:
+        raise Unreadable(TOO_DEEP)
+    if isinstance(value, list):
+        prints = [fingerprint(item, depth + 1) for item in value]
+        # To carry a marker, a client turns a string into a list of one text block, and later turns it back.
+        if len(value) == 1 and isinstance(value[0], dict) and isinstance(text := value[0].get("text"), str):
+            plain = fingerprint({"type": "text", "text": text})
+            return hash(text) if prints[0] == plain else hash((prints[0],))
+        return hash(tuple(prints))
+    if isinstance(value, dict):
+        pairs = [
+            (key, fingerprint(item, depth + 1))
+            for key, item in value.items()
+            if not (key == "cache_control" and isinstance(item, dict) and item.get("type") == "ephemeral")
+        ]
+        return hash(frozenset(pairs))
+    return hash((repr(value),))

@@ -1,0 +1,47 @@
+"""Providers' errors: which are worth another try, and which are the provider's own fault."""
+
+import re
+
+from runcap.wire._json import Json, as_count, as_dict, as_text, dump_text
+from runcap.wire._values import ProviderError
+
+MAX_MESSAGE_CHARS = 2_000
+
+_NO_MONEY = re.compile(r"spend_limit|usage_limit|credit_balance|insufficient_(quota|balance|credit)|billing")
+# An error inside a 200 has no status, so its words stand in for one. Any other is taken for a fault.
+_STATUSES = (
+    (re.compile(r"rate_limit|slow_down|too_many_requests|resource_exhausted"), 429),
+    (re.compile(r"server_error|api_error|overloaded|timeout"), 500),
+    (
+        re.compile(
+            r"invalid|authentication|permission|not_found|too_large|context_length|policy|content_filter"
+            r"|unsupported|image_"
+        ),
+        400,
+    ),
+)
+
+
+def failure(status: int, body: Json | None, text: str = "") -> ProviderError | None:
+    """The error in a reply or an event. `text` stands in for a body that is not JSON."""
+    body = body or {}
+    found = body.get("error") or (body if body.get("type") == "error" else None)
+    succeeded = 200 <= status < 300
+    if succeeded and not found:
+        return None
+    error = as_dict(found) or body
+    names = (as_dict(error.get("details")).get("error_code"), error.get("code"), error.get("type"))
+    codes = [name for name in names if isinstance(name, str) and name]
+    words = " ".join(codes).lower()
+    message = as_text(error.get("message")) or as_text(found) or (dump_text(body) if body else text.strip())
+    if succeeded:
+        stated = as_count(error.get("status_code")) or as_count(error.get("code")) or 0
+        implied = next((code for pattern, code in _STATUSES if pattern.search(words)), 500)
+        status = stated if 400 <= stated < 600 else implied
+    no_money = bool(_NO_MONEY.search(words))
+    return ProviderError(
+        message=message[:MAX_MESSAGE_CHARS] or f"HTTP {status}",
+        code=codes[0][:100] if codes else str(status),
+        retryable=not no_money and (status in (408, 409, 429) or status >= 500),
+        fault=not no_money and status >= 500,
+    )

@@ -1,0 +1,64 @@
+"""JSON from strangers: accessors that give an empty value for one of the wrong type."""
+
+import json
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+MAX_TOKENS = 10**10
+"""No real count comes near this, and it keeps costs inside the ledger's integers."""
+
+_encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
+
+def as_dict(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_dicts(value: object) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def as_count(value: object) -> int | None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        return None
+    return int(min(value, MAX_TOKENS))
+
+
+def count_at(value: object, *path: str) -> int:
+    for key in path:
+        value = as_dict(value).get(key)
+    return as_count(value) or 0
+
+
+def dump_text(value: object) -> str:
+    return _encoder.encode(value)
+
+
+def dump(value: object) -> bytes:
+    # Half a surrogate pair is legal in JSON but not in UTF-8; this writes it back as its JSON escape.
+    return _encoder.encode(value).encode(errors="backslashreplace")
+
+
+def _not_json(constant: str) -> None:
+    raise ValueError(constant)
+
+
+def parse_arguments(text: str) -> object:
+    """A tool call's arguments, or the text itself if it is not JSON."""
+    try:
+        return json.loads(text, parse_constant=_not_json)
+    except (ValueError, RecursionError):
+        return text
+
+
+def parse_object(data: bytes | bytearray) -> Json | None:
+    try:
+        value = json.loads(data.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,61 @@
+"""How many tokens inline media can become."""
+
+import base64
+import re
+import struct
+
+CLAUDE_IMAGE_TOKENS = 4_800
+TILED_MINI_IMAGE_TOKENS = 48_200
+"""gpt-4o-mini bills 2,833 tokens an image and 5,667 for each of up to eight tiles."""
+FULL_SIZE_IMAGE_TOKENS = 36_100
+SCALED_IMAGE_TOKENS = 5_000
+"""The most among models that scale or tile an image, whatever its size."""
+PDF_PAGE_TOKENS = 3_000 + CLAUDE_IMAGE_TOKENS
+
+_HEADER_CHARS = 200_000
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+
+
+def image_tokens(data: str, model: str, host: str) -> int:
+    model = model.lower()
+    if "claude" in model:
+        return CLAUDE_IMAGE_TOKENS
+    # An Azure deployment's name can hide any model.
+    if "4o-mini" in model or ("azure" in host and not model.startswith("gpt-")):
+        return TILED_MINI_IMAGE_TOKENS
+    size = _pixels(_decode(data[:_HEADER_CHARS]))
+    if size is None:
+        return FULL_SIZE_IMAGE_TOKENS
+    patches = (size[0] // 28 + 2) * (size[1] // 28 + 2)
+    return min(max(patches, SCALED_IMAGE_TOKENS), FULL_SIZE_IMAGE_TOKENS)
+
+
+def audio_tokens(data: str) -> int:
+    """The leanest codec takes 1,000 base64 characters a second, and no model 100 tokens."""
+    return len(data) // 10 + 100
+
+
+def document_tokens(data: str) -> int:
+    """An estimate and no bound: a PDF can compress both its text and its list of pages."""
+    return len(_PAGE.findall(_decode(data))) * PDF_PAGE_TOKENS
+
+
+def _decode(data: str) -> bytes:
+    payload = data[data.find(",", 0, 200) + 1 :]
+    try:
+        return base64.b64decode(payload[: len(payload) // 4 * 4])
+    except ValueError:
+        return b""
+
+
+def _pixels(image: bytes) -> tuple[int, ...] | None:
+    if image.startswith(b"\x89PNG") and len(image) >= 24:
+        return struct.unpack_from(">II", image, 16)
+    if image.startswith(b"\xff\xd8"):
+        at = 2
+        while at + 9 <= len(image) and image[at] == 0xFF:
+            if image[at + 1] in _JPEG_FRAMES:
+                return struct.unpack_from(">HH", image, at + 5)
+            at += 2 + int.from_bytes(image[at + 2 : at + 4])
+    return None

@@ -1,0 +1,150 @@
+"""What the wire formats have in common, as plain data."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from enum import StrEnum
+from typing import Any
+
+
+class Api(StrEnum):
+    ANTHROPIC = "anthropic-messages"
+    RESPONSES = "openai-responses"
+    CHAT = "openai-chat"
+    EMBEDDINGS = "openai-embeddings"
+
+
+class Unreadable(ValueError):
+    """A request body that cannot be metered, because it cannot be read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unmetered:
+    """A paid or unknown endpoint."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them, which may not be JSON."""
+    toolset: str | None = None
+    """Anthropic's `toolset_name`, which the result must echo."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolAnswer:
+    call: ToolCall
+    text: str
+    is_error: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ToolStep:
+    """A tool call and its result."""
+
+    tool: str
+    args: object
+    """Parsed JSON, or the raw text if it is not JSON."""
+    result: str
+    is_error: bool | None
+    """None where the history does not say."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """An assistant turn with no tool call, and the user's next message."""
+
+    said: str
+    heard: str
+
+
+class Ending(StrEnum):
+    """What a stop reason asks of the caller."""
+
+    DONE = "done"
+    TOOLS = "tools"
+    TRUNCATED = "truncated"
+    """Cut at the output cap."""
+    CONTEXT_FULL = "context_full"
+    CONTINUE = "continue"
+    """Append the reply and call again."""
+    REFUSAL = "refusal"
+    DISCARD = "discard"
+    """Drop the reply and try again."""
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class ProviderError:
+    message: str
+    code: str
+    retryable: bool
+    fault: bool
+    """The provider's own failure, as against a rate limit or a bad request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """The counts of one model call."""
+
+    input_tokens: int = 0
+    """Cached and audio tokens included."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    """Reasoning and audio tokens included."""
+    short_write_tokens: int = 0
+    long_write_tokens: int = 0
+    """Cache writes by lifetime, as far as the reply splits them."""
+    audio_input_tokens: int = 0
+    audio_output_tokens: int = 0
+    model: str | None = None
+    """Named only by an iteration, which may have run on another model than the reply."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage(Tokens):
+    """The totals of a reply, and all else in it that decides the bill."""
+
+    iterations: tuple[Tokens, ...] = ()
+    """The model calls that the totals sum, if the provider lists them."""
+    tier: str | None = None
+    """OpenAI's `service_tier` or Anthropic's `speed`."""
+    region: str | None = None
+    web_searches: int = 0
+    file_searches: int = 0
+    image_generation: Tokens | None = None
+    """A hosted tool's own tokens, which are no part of the totals."""
+    reported_usd: Decimal | None = None
+    unbilled: bool = False
+    cleared_tokens: int = 0
+    """History that the server left out this time, and may read the next."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What is known of a reply."""
+
+    whole: bool = False
+    """A 2xx with its terminal event or a whole JSON body, and no error."""
+    usage: Usage | None = None
+    """None unless final counts were reported."""
+    stop_reason: str | None = None
+    ending: Ending = Ending.UNKNOWN
+    error: ProviderError | None = None
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    body: dict[str, Any] = field(default_factory=dict, repr=False)
+    """As the non-streaming API would have returned it."""
+    model: str | None = None
+    """The model that answered, by its own account."""
