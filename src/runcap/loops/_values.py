@@ -74,3 +74,19 @@ class Verdict:
 
 
 ALLOW = Verdict("allow")
+
+
+class Detector:
+    """Judges the steps of one conversation, in order. This base allows everything."""
+
+    def before(self, call: Call) -> Verdict:
+        """Judge a call before it runs. Asked once for every call that the model requests."""
+        return ALLOW
+
+    def after(self, call: Call, result: str, is_error: bool | None) -> Verdict:
+        """Judge a call that ran: allow or stop."""
+        return ALLOW
+
+    def turn(self, said: str, heard: str, time: float | None = None) -> Verdict:
+        """Judge a model turn with no tool call, and the message that answered it: allow or stop."""
+        return ALLOW

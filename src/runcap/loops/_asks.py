@@ -1,0 +1,121 @@
+"""What a call asks for, and how that relates to an earlier call.
+
+The hard part is to tell a rewording from the next item of a batch, since both change a little at a
+time. A batch swaps one value for another. A rewording keeps the words and adds, drops or moves some.
+"""
+
+import re
+from collections.abc import Iterator
+from enum import Enum, auto
+from functools import cached_property
+
+from runcap.loops._text import DIGIT, WORD, digest, overlap
+from runcap.loops._values import Call
+
+# Longer arguments are content, such as a file, where a small change is an edit and not a rewording.
+QUERY_CHARS = 500
+SAMPLE_CHARS = 2000
+SAMPLE_FIELDS = 64
+
+# A path, an address or a date is one term. Scripts written without spaces have a term per character.
+_TERM = re.compile(r"[\u3040-\u9fff]|\w+(?:[./@:-]\w+)*")
+# A space between digits carries meaning: "1 23" is not "12 3".
+_GAP_IN_NUMBERS = re.compile(r"(?<=\d)\s+(?=\d)")
+
+
+class Relation(Enum):
+    SAME = auto()
+    """Equal but for case, spacing and the order of arguments."""
+    REWORDED = auto()
+    """The same terms, with some added, dropped or moved."""
+    VARIED = auto()
+    """Many terms kept, and some replaced."""
+    REVISED = auto()
+    """Long content, most of it unchanged."""
+    NEXT_ITEM = auto()
+    """A number or a whole argument was swapped for another."""
+    UNRELATED = auto()
+
+
+class Ask:
+    """A fingerprint of one call, of bounded size."""
+
+    def __init__(self, call: Call) -> None:
+        self.tool = call.tool[:100]
+        leaves = [(path, text.casefold()) for path, text in _leaves(call.args)]
+        parts = [f"{path}={_unspaced(text)}" for path, text in leaves]
+        self.key = digest("\0".join([call.tool, *parts]))
+        self._is_query = len(leaves) <= SAMPLE_FIELDS and sum(len(t) for _, t in leaves) <= QUERY_CHARS
+        self._sample: list[tuple[str, str]] = []
+        room = SAMPLE_CHARS
+        for path, text in leaves[:SAMPLE_FIELDS]:
+            self._sample.append((path[:100], text[:room]))
+            room = max(0, room - len(text))
+
+    @cached_property
+    def _fields(self) -> dict[str, list[str]]:
+        fields: dict[str, list[str]] = {}
+        for path, text in self._sample:
+            fields.setdefault(path, []).extend(term.removesuffix("s") for term in _TERM.findall(text))
+        return fields
+
+    @cached_property
+    def terms(self) -> frozenset[str]:
+        return frozenset().union(*self._fields.values())
+
+    @cached_property
+    def _numbers(self) -> list[str]:
+        return [term for terms in self._fields.values() for term in terms if DIGIT.search(term)]
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """What a result may echo of this call."""
+        return frozenset(WORD.findall(" ".join([self.tool.casefold(), *(t for _, t in self._sample)])))
+
+    def relation(self, earlier: "Ask") -> Relation:
+        """How this call relates to an earlier call of the same tool."""
+        if self.key == earlier.key:
+            return Relation.SAME
+        if self._swaps_a_field(earlier):
+            return Relation.NEXT_ITEM
+        shared = overlap(self.terms, earlier.terms)
+        if not (self._is_query and earlier._is_query):
+            return Relation.REVISED if shared > 0.7 else Relation.UNRELATED
+        if len(self._numbers) == len(earlier._numbers) and self._numbers != earlier._numbers:
+            return Relation.NEXT_ITEM
+        if self.terms <= earlier.terms or self.terms >= earlier.terms:
+            return Relation.REWORDED if shared >= 0.3 else Relation.UNRELATED
+        return Relation.VARIED if shared >= 0.4 else Relation.UNRELATED
+
+    def breaks_template(self, last: "Ask", before_last: "Ask") -> bool:
+        """Whether this drops a term that the two calls before it shared. A batch keeps its template."""
+        return not last.terms & before_last.terms <= self.terms
+
+    def _swaps_a_field(self, earlier: "Ask") -> bool:
+        return any(
+            terms and (old := earlier._fields.get(path)) and set(terms).isdisjoint(old)
+            for path, terms in self._fields.items()
+        )
+
+
+def _unspaced(text: str) -> str:
+    return (
+        "".join(_GAP_IN_NUMBERS.sub("\1", text).split())
+        if len(text) <= QUERY_CHARS
+        else "".join(text.split())
+    )
+
+
+def _leaves(args: object) -> Iterator[tuple[str, str]]:
+    """Each value as text, with the keys that lead to it. No recursion, so no nesting is too deep."""
+    stack: list[tuple[str, object]] = [("", args)]
+    while stack:
+        path, value = stack.pop()
+        if isinstance(value, dict) and value:
+            stack.extend((f"{path}/{key}"[-200:], value[key]) for key in sorted(value, key=str))
+        elif isinstance(value, list | tuple) and value:
+            # The marker keeps [[1], [2, 3]] apart from [[1, 2], [3]].
+            yield path, ""
+            stack.extend((path, item) for item in value)
+        else:
+            yield path, str(value)

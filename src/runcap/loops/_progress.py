@@ -1,0 +1,189 @@
+"""The default policy: the rules that turn a history of steps into verdicts."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from runcap.loops._answers import Answer
+from runcap.loops._asks import Ask
+from runcap.loops._history import History, Kind, Step
+from runcap.loops._talk import Talk
+from runcap.loops._values import ALLOW, Call, Detector, Verdict
+
+# Calls a minute apart are an agent with slow steps. Waiting starts well beyond that.
+PAUSE_SECONDS = 90
+POLL_ALLOWANCE = 20
+POLL_FIRST_GAP_SECONDS = 1.0
+POLL_GAP_GROWTH = 1.5
+POLL_LONGEST_GAP_SECONDS = 30.0
+STALE_TURNS = 4
+STALL_WINDOW_STEPS = 32
+
+INSTEAD = "Use the result that you have, try a different approach, or answer now and say what is missing."
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The numbers that were chosen on recorded runs. The benchmark varies them; users do not."""
+
+    circling: int = 3
+    """Repeats in a row, all but one of them idle."""
+    attempts: int = 4
+    """Variations on one request that fail alike."""
+    refusals: int = 9
+    """Calls in a row, whatever their arguments, that fail alike."""
+    stall: int = 12
+    """Steps over old ground among the last STALL_WINDOW_STEPS."""
+
+
+class Progress(Detector):
+    def __init__(self, can_block: bool, thresholds: Thresholds | None = None) -> None:
+        self._can_block = can_block
+        self._limits = thresholds or Thresholds()
+        self._history = History()
+        self._talk = Talk()
+        self._stale_turns = 0
+        self._turn = 0
+        self._answered = False
+        self._asked_new = False
+        self._time: float | None = None
+        self._last_pause = -1
+        self._waits: dict[bytes, float] = {}
+        self._warned: dict[bytes, float | None] = {}
+
+    def before(self, call: Call) -> Verdict:
+        if self._answered:
+            self._turn += 1
+            self._answered = self._asked_new = False
+        if self._paused(call.time):
+            self._last_pause = self._history.count
+        ask = Ask(call)
+        twin = self._history.last_of(ask)
+        if twin is None:
+            self._asked_new = True
+            return ALLOW
+        if self._is_poll(call, twin):
+            return self._space_out(call, twin) if call.polling else ALLOW
+        # Next to a new call, such as an edit, an old one may well get a new result.
+        if not self._can_block or self._asked_new or twin.times < 2:
+            return ALLOW
+        # The call would get the same answer again, so judge it as if it had.
+        step = self._history.read(ask, twin.answer, self._turn)
+        verdict = self._climb(step, call.time)
+        if verdict is None:
+            return ALLOW
+        self._history.add(step)
+        return verdict
+
+    def after(self, call: Call, result: str, is_error: bool | None) -> Verdict:
+        self._answered = True
+        step = self._history.read(Ask(call), Answer(result, is_error), self._turn)
+        step.ran_at = None if call.time is None else call.time + self._waits.pop(step.ask.key, 0)
+        twin = self._history.last_of(step.ask)
+        if twin and self._is_poll(call, twin):
+            verdict = self._count_poll(step, twin)
+        elif not self._can_block and step.times > 2 and (rung := self._climb(step, None)):
+            # Nothing can be blocked here, so the first rung passes in silence.
+            verdict = rung if rung.action == "stop" else ALLOW
+        else:
+            evidence = self._evidence(step)
+            verdict = Verdict("stop", evidence) if evidence else ALLOW
+        self._history.add(step)
+        if self._history.last_new == step.index:
+            self.note_work()
+        if call.polling:
+            # Whatever else repeats between two polls, such as a sleep, is part of the waiting.
+            self._last_pause = self._history.count
+        return verdict
+
+    def turn(self, said: str, heard: str, time: float | None = None) -> Verdict:
+        paused = self._paused(time)
+        if paused:
+            self._last_pause = self._history.count
+        if not self._talk.is_stale(said, heard):
+            # The user has asked for something, and may well want an old call made again.
+            self._history.steps.clear()
+            self.note_work()
+            return ALLOW
+        self._stale_turns += 1
+        if self._stale_turns < (POLL_ALLOWANCE if paused else STALE_TURNS):
+            return ALLOW
+        return Verdict("stop", f"The last {self._stale_turns} exchanges of messages said nothing new.")
+
+    def note_work(self) -> None:
+        """Something new has happened, which forgives an earlier block and earlier small talk."""
+        self._warned.clear()
+        self._stale_turns = 0
+
+    def _climb(self, step: Step, time: float | None) -> Verdict | None:
+        """The ladder for a call whose answer is known: block once, and stop if the run goes on repeating."""
+        if step.kind is not Kind.IDLE:
+            return None
+        tool, key = step.ask.tool, step.ask.key
+        if [old.ask.key for old in self._history.recent(2)] == [key, key]:
+            evidence = f"{tool} returned the same result twice in a row for these arguments."
+        elif not (evidence := self._evidence(step)):
+            return None
+        # Calls asked for at one moment are one turn: the model has not yet seen the first block.
+        if key in self._warned or any(time is None or time != at for at in self._warned.values()):
+            return Verdict("stop", f"{evidence} The model kept asking for it.")
+        self._warned[key] = time
+        return Verdict("block", f"{evidence} This call was not run. {INSTEAD}")
+
+    def _evidence(self, step: Step) -> str:
+        """Why the run is stuck as of this step, or nothing."""
+        limits, tool = self._limits, step.ask.tool
+        if step.attempts >= limits.attempts:
+            outcome = "found nothing" if step.answer.is_miss else "failed in the same way"
+            return f"{step.attempts} attempts at much the same call to {tool} {outcome}."
+        if step.kind in (Kind.NEW, Kind.SIMILAR, Kind.NEUTRAL):
+            return ""
+        streak = [old for old in [step, *self._history.since_new()] if old.kind is not Kind.NEUTRAL]
+        kinds = Counter(old.kind for old in streak)
+        if step.kind is Kind.REFUSED and kinds[Kind.REFUSED] + kinds[Kind.IDLE] + 1 >= limits.refusals:
+            return f"{len(streak) + 1} calls in a row failed in the same way, whatever their arguments."
+        if (
+            step.kind is Kind.IDLE
+            and len(streak) >= limits.circling
+            and kinds[Kind.IDLE] >= limits.circling - 1
+        ):
+            tools = ", ".join(sorted({old.ask.tool for old in streak})[:5])
+            return f"The last {len(streak)} calls ({tools}) repeated or reworded earlier ones and brought nothing new."
+        window = [step, *self._history.recent(STALL_WINDOW_STEPS - 1)]
+        grounds = Counter(old.ground for old in window if old.kind not in (Kind.NEW, Kind.NEUTRAL))
+        # Each ground counts twice at most, so coming back to one listing or one test never adds up.
+        if grounds[step.ground] >= 2 and sum(min(2, count) for count in grounds.values()) >= limits.stall:
+            return (
+                f"{grounds.total()} of the last {len(window)} calls went over old ground, "
+                f"and {tool} has had the same outcome yet again."
+            )
+        return ""
+
+    def _paused(self, time: float | None) -> bool:
+        last, self._time = self._time, time
+        return time is not None and last is not None and time - last >= PAUSE_SECONDS
+
+    def _is_poll(self, call: Call, twin: Step) -> bool:
+        if call.polling:
+            # A status tool that is down is an outage like any other.
+            return not twin.answer.is_error and twin.answer.chars > 0
+        return self._last_pause > twin.index
+
+    def _space_out(self, call: Call, twin: Step) -> Verdict:
+        gap = min(
+            POLL_FIRST_GAP_SECONDS * POLL_GAP_GROWTH ** min(twin.polls - 1, POLL_ALLOWANCE),
+            POLL_LONGEST_GAP_SECONDS,
+        )
+        if call.time is not None and twin.ran_at is not None:
+            gap = max(0.0, gap - max(0.0, call.time - twin.ran_at))
+        self._waits[twin.ask.key] = gap
+        return Verdict("allow", wait_seconds=gap)
+
+    def _count_poll(self, step: Step, twin: Step) -> Verdict:
+        if step.kind is Kind.NEW and not (step.answer.is_miss and twin.answer.is_miss):
+            return ALLOW
+        step.kind, step.attempts = Kind.NEUTRAL, 1
+        if self._history.is_idle(twin):
+            step.polls = twin.polls + 1
+        if step.polls < POLL_ALLOWANCE:
+            return ALLOW
+        return Verdict("stop", f"{step.ask.tool} was polled {step.polls} times and nothing changed.")
