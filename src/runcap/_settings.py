@@ -123,7 +123,7 @@ class BreakerSettings(_Table):
 
 
 class ToolSettings(_Table):
-    breaker_failures: Positive = 3
+    breaker_failures: Positive = 5
     breaker_seconds: Seconds = 60
     max_result_chars: Annotated[int, Field(strict=True, ge=500)] = 20_000
     chromium: str | None = None

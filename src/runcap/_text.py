@@ -1,0 +1,39 @@
+"""Text from users, models and tools, made fit to keep."""
+
+import json
+from collections.abc import Mapping
+
+from runcap._errors import UsageError
+
+MAX_NAME_CHARS = 500
+MAX_LABELS = 50
+
+
+def storable(text: str) -> str:
+    """Spell out NULs and lone surrogates, which databases and providers reject."""
+    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+
+
+def canonical(value: object) -> str:
+    """JSON that is equal for equal values, whatever the order of their keys."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def check_name(what: str, value: object) -> str:
+    """Keys, names and labels are matched exactly, so they are refused rather than altered."""
+    if isinstance(value, str) and 0 < len(value) <= MAX_NAME_CHARS and storable(value) == value:
+        return value
+    raise UsageError(f"{what} must be text of 1 to {MAX_NAME_CHARS} characters; got {value!r:.80}.")
+
+
+def check_labels(labels: Mapping[str, object] | None) -> dict[str, str]:
+    """Values such as a numeric user id become text. `None` or "" leaves the label out."""
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping) or len(labels) > MAX_LABELS:
+        raise UsageError(f'labels must be a dict of at most {MAX_LABELS} entries, like {{"user": "u1"}}.')
+    return {
+        check_name("A label's name", name): check_name(f"The label {name!r}", str(value))
+        for name, value in labels.items()
+        if value not in (None, "")
+    }

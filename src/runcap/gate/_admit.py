@@ -1,0 +1,162 @@
+"""The way in: from an HTTP request to an attempt whose cost is held."""
+
+import asyncio
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from runcap._errors import Stopped
+from runcap._io import IO
+from runcap._settings import Settings, load_settings
+from runcap._status import Reason
+from runcap._text import storable
+from runcap.gate import _refusals
+from runcap.gate._attempt import Attempt
+from runcap.gate._fit import Ask, Need
+from runcap.gate._hold import Claim, hold
+from runcap.loops import Call, detector
+from runcap.pricing import Pricer, Quote
+from runcap.runs import LiveRun
+from runcap.wire import Api, Conversations, Request, Turn, Unmetered, Unreadable, route
+
+WEBSOCKET = "websocket"
+LARGEST_OUTPUT_TOKENS = 128_000
+"""What is held for a watched request that has no output cap, and is given none."""
+_ABSURD_OUTPUT_TOKENS = 10**8
+_OWN_STREAM_WAIT_SECONDS = 3
+_CACHE_DISCOUNT = 0.85
+
+
+class Target(NamedTuple):
+    api: Api
+    host: str
+    port: int
+    path: str
+
+
+@dataclass
+class Terms:
+    """What an `Agent` tells the gate about its next call, and where it finds the attempt afterwards."""
+
+    closing: bool = False
+    floor: int = 0
+    cached_tokens: int = 0
+    """How much of the last call's prompt is expected to be read from the cache."""
+    attempt: Attempt | None = None
+
+
+@dataclass
+class _Memory:
+    pricer: Pricer
+    conversations: Conversations = field(default_factory=Conversations)
+    openers: dict[str, object] = field(default_factory=dict)
+    """The thread or task that made each call in flight."""
+
+
+def metered_api(run: LiveRun | None, method: str, path: str, *, upgrade: bool = False) -> Api | None:
+    """The API to meter, or None if the request passes as it is. Raises for what cannot be metered."""
+    found = Unmetered(WEBSOCKET) if upgrade else route(method, path)
+    if isinstance(found, Unmetered):
+        check_unmetered(run.settings if run else load_settings(), found.name)
+        return None
+    return found
+
+
+def check_unmetered(settings: Settings, name: str) -> None:
+    if name not in settings.gate.allow_unmetered:
+        raise _refusals.unmetered(name)
+
+
+async def admit(
+    run: LiveRun | None, io: IO, target: Target, body: bytes, terms: Terms | None = None
+) -> Attempt | None:
+    """Quote the request and hold its cost, or raise `Stopped`. None lets it pass uncounted, by a setting."""
+    if run is None:
+        raise _refusals.no_run()
+    memory: _Memory = run.memory or _Memory(Pricer(run.settings))
+    run.memory = memory
+    try:
+        request = memory.conversations.read(target.api, body, target.host, target.path)
+    except Unreadable as error:
+        raise Stopped(
+            f"This request cannot be metered, so it was refused: {error}", Reason.UNMETERED
+        ) from None
+    if request.unmetered:
+        check_unmetered(run.settings, request.unmetered)
+        return None
+    quote = memory.pricer.quote(request)
+    if quote.unbounded and run.settings.gate.unbounded == "refuse":
+        raise _refusals.unbounded(quote.unbounded)
+
+    would_refuse = Reason.SECONDS if run.is_watched_overdue() else None
+    if terms is None and (evidence := _stuck(run, request)):
+        if not run.row.watch:
+            raise await run.store.do(io, lambda: run.stop(_refusals.looping(evidence)))
+        would_refuse = Reason.LOOP
+
+    ask = _ask(run, request, quote, terms)
+    host, model = f"{target.host}:{target.port}", storable(request.model[:200])
+    claim = Claim(ask, target.api.value, host, model, bool(terms and terms.closing), would_refuse)
+    held = await hold(run, io, claim, _patience(run, memory, io))
+    memory.openers[held.call.id] = _caller(io)
+    attempt = Attempt(run, io, request, claim, held, memory.pricer, memory.conversations)
+    if terms:
+        terms.attempt = attempt
+    return attempt
+
+
+def _ask(run: LiveRun, request: Request, quote: Quote, terms: Terms | None) -> Ask:
+    gate = run.settings.gate
+    if request.output_cap is not None:
+        wanted = max(0, min(request.output_cap, _ABSURD_OUTPUT_TOKENS))
+    elif request.api == Api.EMBEDDINGS:
+        wanted = 0
+    else:
+        wanted = LARGEST_OUTPUT_TOKENS if run.row.watch else gate.default_output_tokens
+        wanted = max(min(wanted, request.max_output_cap or wanted), request.min_output_cap)
+    floor = max(gate.min_output_tokens, request.min_output_cap, terms.floor if terms else 0)
+    cached_tokens = terms.cached_tokens if terms else 0
+    return Ask(
+        nanos=Need(quote.fixed_nanos, quote.nanos_per_output_token, quote.nanos_per_input_token),
+        tokens=Need(quote.input_tokens, request.choices, 1),
+        wanted=wanted,
+        floor=min(wanted, floor) if request.takes_output_cap else wanted,
+        unbounded=quote.unbounded is not None,
+        is_agents=terms is not None,
+        sets_aside=terms is not None and not terms.closing,
+        cached_nanos=int(cached_tokens * quote.nanos_per_input_token * _CACHE_DISCOUNT),
+    )
+
+
+def _caller(io: IO) -> object:
+    return id(asyncio.current_task()) if io.is_async else threading.get_ident()
+
+
+def _patience(run: LiveRun, memory: _Memory, io: IO) -> float:
+    """A caller that has left a stream of its own open would wait for itself, so it waits only briefly."""
+    memory.openers = {id: who for id, who in list(memory.openers.items()) if id in run.in_flight}
+    seconds = run.settings.gate.wait_seconds
+    return min(seconds, _OWN_STREAM_WAIT_SECONDS) if _caller(io) in list(memory.openers.values()) else seconds
+
+
+def _stuck(run: LiveRun, request: Request) -> str | None:
+    """Judge the steps that this request adds to its conversation, and give the evidence of a loop."""
+    if run.loops == "off":
+        return None
+    conversation = request.conversation
+    is_new = conversation.watcher is None
+    if is_new:
+        conversation.watcher = detector(run.loops, can_block=False)
+    watcher, evidence = conversation.watcher, None
+    # Of a history that arrives whole we know no times, and only its present state matters.
+    now = None if is_new else time.time()
+    for step in request.steps:
+        if isinstance(step, Turn):
+            verdicts = [watcher.turn(step.said, step.heard, now)]
+        else:
+            call = Call(step.tool, step.args, now)
+            verdicts = [watcher.before(call), watcher.after(call, step.result, step.is_error)]
+        stops = (verdict.evidence for verdict in verdicts if verdict.action == "stop")
+        evidence = next(stops, None if is_new else evidence)
+    return evidence

@@ -1,0 +1,178 @@
+"""One admitted HTTP attempt: meter its reply, and settle it before anyone else sees its end."""
+
+import logging
+from collections.abc import Mapping
+
+from runcap._errors import Stopped
+from runcap._io import IO
+from runcap._status import Basis, Outcome
+from runcap._text import storable
+from runcap.gate import _refusals
+from runcap.gate._hold import Claim, Hold, breaker_policy, record_stop
+from runcap.loops import Babble
+from runcap.pricing import Pricer
+from runcap.runs import LiveRun
+from runcap.store import Charge, Health
+from runcap.wire import Conversations, Ending, Meter, Reply, Request
+
+log = logging.getLogger("runcap")
+
+_PROXY_STATUSES = frozenset({502, 504, 520, 524})
+"""From a proxy, these say only that it lost the provider, who may have finished and billed the call."""
+
+
+class Attempt:
+    """A driver sends `body`, then calls `begin`, `feed` for each decoded chunk, and `end`.
+
+    If anything goes wrong, or its reader leaves, the driver calls `fail` instead of `end`.
+    `feed` and `end` raise `Stopped` when the reply must not be taken for an answer.
+    """
+
+    def __init__(
+        self,
+        run: LiveRun,
+        io: IO,
+        request: Request,
+        claim: Claim,
+        hold: Hold,
+        pricer: Pricer,
+        conversations: Conversations,
+    ) -> None:
+        self.run = run
+        self.request = request
+        self.call = hold.call
+        """The ledger's record: the hold, and then the charge."""
+        self.headers: Mapping[str, str] = {}
+        self.meter: Meter | None = None
+        self.reply: Reply | None = None
+        """Set once settled, if a reply had begun."""
+        self.outcome = Outcome.PENDING
+        self._io = io
+        self._claim = claim
+        self._hold = hold
+        self._pricer = pricer
+        self._conversations = conversations
+        self._babble = None if run.loops == "off" or run.row.watch else Babble()
+        # The run may end while a stream is still being read. If it is read to its end, the truth replaces this.
+        run.in_flight[self.call.id] = lambda: self._record(Charge(Outcome.ABANDONED, Basis.ASSUMED), None)
+
+    @property
+    def body(self) -> bytes:
+        request = self.request
+        gets_default = request.output_cap is None and request.takes_output_cap and not self.run.row.watch
+        return request.body(self._hold.output_tokens if self._hold.lowered_by or gets_default else None)
+
+    def begin(self, status: int, headers: Mapping[str, str]) -> bool:
+        """Says whether the reply is a stream. `headers` must match names in any case."""
+        self.headers = headers
+        self.meter = Meter(self.request, status, headers.get("content-type", ""))
+        return self.meter.is_stream
+
+    async def feed(self, chunk: bytes) -> bytes:
+        """Returns what the caller may see now. After that, if `meter.done`, call `end` for the rest."""
+        assert self.meter
+        passed = self.meter.feed(chunk)
+        if self.meter.done:
+            return passed
+        if (left := self.run.seconds_left()) is not None and left <= 0:
+            raise await self.abort(self.run.out_of_time())
+        if self._babble and (verdict := self._babble.feed(self.meter.take_output())).action == "stop":
+            raise await self.abort(_refusals.looping(verdict.evidence))
+        return passed
+
+    async def end(self) -> bytes:
+        """Settle, and return what was held back. Safe to repeat."""
+        assert self.meter
+        if self.outcome == Outcome.PENDING:
+            reply = self.meter.reply()
+            await self._settle(_outcome_of(self.meter.status, reply), reply)
+            if reply.whole:
+                self._conversations.answered(self.request, reply)
+            if reply.whole and reply.ending == Ending.TRUNCATED and self._hold.lowered_by:
+                raise await self.run.store.do(self._io, lambda: self._cut_short(reply))
+        return self.meter.rest()
+
+    async def fail(self, outcome: Outcome, *, fault: bool = True) -> None:
+        """Settle an attempt that did not reach its end. `fault` is False if the provider is not to blame."""
+        if self.outcome == Outcome.PENDING:
+            reply = self.meter.reply() if self.meter else None
+            if self.meter and reply and (reply.whole or reply.error):
+                outcome, fault = _outcome_of(self.meter.status, reply), True
+            await self._settle(outcome, reply, fault)
+
+    async def abort(self, stop: Stopped) -> Stopped:
+        """Give the attempt up, and stop its run."""
+        await self.fail(Outcome.ABANDONED)
+        return await self.run.store.do(self._io, lambda: self.run.stop(stop))
+
+    def orphaned(self) -> None:
+        """Its reader is gone without a word. Safe to call from a finalizer."""
+        if self.outcome == Outcome.PENDING and (charge := self.run.in_flight.get(self.call.id)):
+            self.run.store.lease.defer(charge)
+
+    async def _settle(self, outcome: Outcome, reply: Reply | None, fault: bool = True) -> None:
+        self.outcome, self.reply = outcome, reply
+        charge = self._charge(outcome, reply)
+        healthy = self._healthy(outcome, reply) if fault else None
+        await self.run.store.do(self._io, lambda: self._record(charge, healthy))
+
+    def _charge(self, outcome: Outcome, reply: Reply | None) -> Charge:
+        status = self.meter.status if self.meter else None
+        stop_reason = storable(reply.stop_reason[:100]) if reply and reply.stop_reason else None
+        if reply and (usage := reply.usage):
+            return Charge(
+                outcome,
+                Basis.REPORTED,
+                self._pricer.cost(self.request, reply),
+                self._pricer.cache_savings_nanos(self.request, reply),
+                usage.input_tokens,
+                usage.cache_read_tokens,
+                usage.cache_write_tokens,
+                usage.output_tokens,
+                status,
+                stop_reason,
+            )
+        from_proxy = status in _PROXY_STATUSES and "json" not in self.headers.get("content-type", "")
+        unbilled = outcome == Outcome.UNSENT or (status is not None and status >= 300 and not from_proxy)
+        basis = Basis.REPORTED if unbilled else Basis.ASSUMED
+        return Charge(outcome, basis, status=status, stop_reason=stop_reason)
+
+    def _healthy(self, outcome: Outcome, reply: Reply | None) -> bool | None:
+        if outcome in (Outcome.OK, Outcome.ABANDONED):
+            return outcome == Outcome.OK or None
+        our_doing = outcome == Outcome.REJECTED or (reply and reply.error and not reply.error.fault)
+        return None if our_doing and self.run.settings.breaker.count == "faults" else False
+
+    def _record(self, charge: Charge, healthy: bool | None) -> None:
+        run = self.run
+        health = Health(self._claim.breaker, breaker_policy(run), healthy, self._hold.probe)
+
+        def write() -> None:
+            if settled := run.store.ledger.settle(self.call.id, charge, health):
+                self.call, run.row = settled.call, settled.run
+
+        run.in_flight.pop(self.call.id, None)
+        try:
+            write()
+        except Stopped as problem:
+            # The reply is paid for, so the caller still gets it. Its hold binds until the write succeeds.
+            log.warning("A call of run %s could not be settled yet. %s", run.id, problem)
+            run.store.lease.defer(write)
+
+    def _cut_short(self, reply: Reply) -> Stopped:
+        run, ceiling = self.run, self._hold.lowered_by
+        assert ceiling
+        stop = _refusals.cut_short(ceiling, run.id, self._hold.output_tokens, self._claim.ask.wanted)
+        stop.partial = reply.body
+        run.store.ledger.at(
+            run.chain, run.labels, (), lambda position: record_stop(position, stop, [ceiling])
+        )
+        return stop
+
+
+def _outcome_of(status: int, reply: Reply) -> Outcome:
+    if reply.whole:
+        return Outcome.OK
+    if 300 <= status < 500:
+        return Outcome.REJECTED
+    return Outcome.ERROR if reply.error else Outcome.CUT

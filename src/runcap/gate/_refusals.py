@@ -1,0 +1,108 @@
+"""What a refusal says: which limit, how much was spent, how much was needed, and how to go on."""
+
+from datetime import datetime
+
+from runcap._errors import Stopped
+from runcap._money import dollars
+from runcap._status import Reason
+from runcap.gate._fit import Ceiling
+from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose
+from runcap.store import ALL, Allowance, Breaker, Latch, zone_of
+
+_RESET = "It is a tripwire, so calls are refused until: runcap reset"
+
+
+def over(ceiling: Ceiling, run_id: str, floor: int) -> Stopped:
+    detail = f"the next call needs {_amount(ceiling, ceiling.need.at(floor))}"
+    if ceiling.reserved:
+        detail += f" beside the {_amount(ceiling, ceiling.reserved)} set aside for a closing answer"
+    return _stop(ceiling, run_id, f"was reached: {_amount(ceiling, ceiling.used)} used, and {detail}")
+
+
+def cut_short(ceiling: Ceiling, run_id: str, output_cap: int, wanted: int) -> Stopped:
+    detail = (
+        f"cut a reply short: with {_amount(ceiling, ceiling.used)} used it left room for {output_cap:,} output"
+        f" tokens, and the {wanted:,} asked for need {_amount(ceiling, ceiling.need.at(wanted))}"
+    )
+    return _stop(ceiling, run_id, detail)
+
+
+def crowded(ceiling: Ceiling, run_id: str, seconds: float) -> Stopped:
+    what = (
+        "An unbounded request, of which one goes at a time, is still in flight"
+        if ceiling.reason == Reason.UNBOUNDED
+        else f"Calls in flight still hold {_amount(ceiling, ceiling.held)} of the limit"
+    )
+    message = (
+        f"{what} after {seconds:.0f} s of waiting. Close streams that you no longer read, make fewer calls"
+        " at once, or raise the limit, or wait_seconds under [gate]."
+    )
+    return Stopped(message, ceiling.reason, _scope(ceiling, run_id))
+
+
+def latched(latch: Latch) -> Stopped:
+    message = STOPPED_ALL if latch.name == ALL else f"The standing limit {latch.name!r} was reached. {_RESET}"
+    return Stopped(message, Reason(latch.reason), f"limit:{latch.name}")
+
+
+def broken(breaker: Breaker, now: float) -> Stopped:
+    message = (
+        f"The breaker for {breaker.name} is open after {breaker.failures} failures in a row. Try again in"
+        f" {breaker.seconds_left(now):.0f} s, or close it with: runcap reset"
+    )
+    return Stopped(message, Reason.BREAKER, f"breaker:{breaker.name}")
+
+
+def no_run() -> Stopped:
+    return Stopped(
+        "This call is outside any run, so nothing would cap it. Make it inside `with runcap.cap(usd=...) as"
+        " run:`. A run follows asyncio tasks but not threads: in a thread, use `run.guard(client)`.",
+        Reason.NO_RUN,
+    )
+
+
+def unmetered(name: str) -> Stopped:
+    return Stopped(
+        f"runcap cannot meter {name}, so the call was refused. To let such calls pass uncounted, put"
+        f' allow_unmetered = ["{name}"] under [gate] in runcap.toml.',
+        Reason.UNMETERED,
+    )
+
+
+def unbounded(why: str) -> Stopped:
+    return Stopped(
+        f"This request has no ceiling that its body shows ({why}), and such requests are refused. To hold an"
+        ' allowance for them instead, set unbounded = "allow" under [gate].',
+        Reason.UNBOUNDED,
+    )
+
+
+def looping(evidence: str) -> Stopped:
+    message = f'Stopped as a loop. {evidence} If this is sound work, run it with loops="off".'
+    return Stopped(message, Reason.LOOP)
+
+
+def _amount(ceiling: Ceiling, amount: int) -> str:
+    if ceiling.reason == Reason.USD:
+        return dollars(amount)
+    return f"{amount:,} {ceiling.reason.removesuffix('s') if amount == 1 else ceiling.reason}"
+
+
+def _scope(ceiling: Ceiling, run_id: str) -> str:
+    owner = ceiling.owner
+    return f"limit:{owner.name}" if isinstance(owner, Allowance) else scope_of(owner, run_id)
+
+
+def _stop(ceiling: Ceiling, run_id: str, happened: str) -> Stopped:
+    owner, size = ceiling.owner, _amount(ceiling, ceiling.limit)
+    if isinstance(owner, Allowance):
+        limit = owner.limit
+        share = f" for {limit.each} {owner.value!r}" if limit.each else ""
+        ends = datetime.fromtimestamp(owner.period.ends, zone_of(limit.timezone))
+        advice = f"It starts again at {ends:%Y-%m-%d %H:%M %Z}; to go on sooner, raise it in {limit.source}."
+        message = (
+            f"The limit of {size} per {limit.per}{share} {happened}. {_RESET if limit.latch else advice}"
+        )
+    else:
+        message = f"{whose(owner, run_id)} limit of {size} {happened}. {how_to_raise(owner, ceiling.reason)}"
+    return Stopped(message, ceiling.reason, _scope(ceiling, run_id))

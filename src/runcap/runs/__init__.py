@@ -1,0 +1,36 @@
+"""Open, nest, stop and find the current run."""
+
+from runcap.runs._live import LiveRun, current_run, set_current_run
+from runcap.runs._open import (
+    STOPPED_ALL,
+    Plan,
+    ending_for,
+    with_store,
+    open_run,
+    resume_run,
+    stop,
+    stop_all,
+    surroundings,
+    task_hash,
+)
+from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
+
+__all__ = [
+    "STOPPED_ALL",
+    "LiveRun",
+    "Plan",
+    "current_run",
+    "ending_for",
+    "with_store",
+    "how_to_raise",
+    "open_run",
+    "resume_run",
+    "scope_of",
+    "set_current_run",
+    "stop",
+    "stop_all",
+    "stop_of",
+    "surroundings",
+    "task_hash",
+    "whose",
+]

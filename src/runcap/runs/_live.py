@@ -1,0 +1,106 @@
+"""A run that this process has open, and which run is current."""
+
+import contextvars
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from runcap._errors import Stopped
+from runcap._settings import Settings
+from runcap._status import Reason
+from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
+from runcap.store import Ending, Opened, RunRow, Store, check_epoch
+
+_current: contextvars.ContextVar["LiveRun | None"] = contextvars.ContextVar("runcap_run", default=None)
+
+
+def current_run() -> "LiveRun | None":
+    return _current.get()
+
+
+def set_current_run(run: "LiveRun | None") -> None:
+    _current.set(run)
+
+
+class LiveRun:
+    """Its totals and its stop live in the ledger; only its clock is kept here."""
+
+    def __init__(self, store: Store, settings: Settings, opened: Opened) -> None:
+        self.store = store
+        self.settings = settings
+        self.row = row = opened.run
+        """As it was last seen."""
+        self.id = row.id
+        self.labels: dict[str, str] = json.loads(row.labels)
+        self.chain = (row.id, *(ancestor.id for ancestor in opened.ancestors))
+        self.is_ours = opened.is_ours
+        self.is_new = opened.is_new
+        self.loops: Any = "off"
+        """The policy by which the gate judges the steps that it reads out of requests."""
+        self.memory: Any = None
+        """The gate's own: what it remembers of this run's requests."""
+        self.in_flight: dict[str, Callable[[], None]] = {}
+        """For each open hold, what charges it if its reader never comes back."""
+        self._epoch = row.epoch
+        self._began = time.monotonic() - row.seconds_used(opened.now)
+        self._deadlines = sorted(
+            (time.monotonic() + run.limit_seconds - run.seconds_used(opened.now), run)
+            for run in (row, *opened.ancestors)
+            if run.limit_seconds is not None
+        )
+        self._binding = next((pair for pair in self._deadlines if not pair[1].watch), None)
+
+    def owner(self) -> str:
+        return self.store.lease.owner(self.settings.store.lease_seconds)
+
+    def seconds_left(self) -> float | None:
+        """Until the nearest deadline that binds, its own or an ancestor's."""
+        return self._binding and self._binding[0] - time.monotonic()
+
+    def is_watched_overdue(self) -> bool:
+        """Whether a deadline that is only watched has passed."""
+        return any(run.watch and at <= time.monotonic() for at, run in self._deadlines)
+
+    def out_of_time(self, detail: str = "") -> Stopped:
+        """The stop for the nearest deadline. `detail` says why, if it has not quite passed."""
+        at, run = self._binding or self._deadlines[0]
+        limit = run.limit_seconds or 0
+        used = limit - (at - time.monotonic())
+        message = (
+            f"{whose(run, self.id)} limit of {limit:g} seconds was reached: {used:.1f} used{detail}."
+            f" {how_to_raise(run, Reason.SECONDS)}"
+        )
+        return Stopped(message, Reason.SECONDS, scope_of(run, self.id))
+
+    def check_owner(self, row: RunRow) -> None:
+        check_epoch(self.id, row.epoch, self._epoch)
+
+    def stopped(self) -> Stopped | None:
+        """The stop that the ledger holds against it now, if any."""
+        family = self.store.runs.get(self.chain)
+        for row in family[:1]:
+            self.check_owner(row)
+        return stop_of(family)
+
+    def stop(self, stop: Stopped) -> Stopped:
+        """Put a stop in the ledger, so that code which swallows the exception still cannot spend."""
+        self._write(lambda: self.store.runs.stop(self.id, stop.reason, stop.scope, stop.message, self._epoch))
+        return stop
+
+    def end(self, ending: Ending) -> None:
+        for charge in list(self.in_flight.values()):
+            charge()
+        active_seconds = time.monotonic() - self._began
+
+        def write() -> None:
+            self.row = self.store.runs.end(self.id, self._epoch, ending, active_seconds)
+
+        self._write(write)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        try:
+            self.store.lease.catch_up()
+            write()
+        except Stopped:
+            self.store.lease.defer(write)

@@ -1,0 +1,159 @@
+"""Opening, resuming and stopping runs."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from runcap._budget import Budget, only
+from runcap._errors import Stopped
+from runcap._io import IO
+from runcap._money import to_nanos
+from runcap._settings import Settings, load_settings
+from runcap._status import Reason, Status
+from runcap._text import check_labels, check_name, storable
+from runcap.runs._live import LiveRun
+from runcap.store import (
+    LIMIT_COLUMNS,
+    Ending,
+    Nesting,
+    NewEntry,
+    RunRow,
+    Store,
+    is_postgres,
+    open_store,
+    store_location,
+)
+
+T = TypeVar("T")
+
+TASK_OPENING_CHARS = 200
+STOPPED_ALL = "Every run was stopped with `runcap stop --all`. To allow calls again: runcap reset"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that is about to be opened."""
+
+    kind: str
+    budget: Budget
+    name: str = ""
+    """The namespace of `key`."""
+    key: str | None = None
+    labels: Mapping[str, object] | None = None
+    watch: bool = False
+    task: str | None = None
+    model: str | None = None
+    entries: Sequence[NewEntry] = ()
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def __post_init__(self) -> None:
+        if self.key is not None:
+            check_name("key", self.key)
+        check_labels(self.labels)
+
+
+def task_hash(task: str) -> str:
+    return hashlib.sha256(storable(task).encode()).hexdigest()
+
+
+def surroundings(parent: LiveRun | None) -> tuple[Store, Settings]:
+    """A nested run must share its ancestors' ledger, whatever the environment says by now."""
+    if parent:
+        return parent.store, parent.settings
+    settings = load_settings()
+    return open_store(), settings
+
+
+async def with_store(io: IO, parent: LiveRun | None, call: Callable[[], T]) -> T:
+    """Like `Store.do`, for a call that may be the one to open the store."""
+    remote = parent.store.database.remote if parent else is_postgres(store_location())
+    return await io.blocking(call) if remote else call()
+
+
+async def _taking(io: IO, parent: LiveRun | None, take: Callable[[], LiveRun]) -> LiveRun:
+    """A run that is taken just as its task is cancelled would stay ours, so it is handed back."""
+    taken: list[LiveRun] = []
+    try:
+        await with_store(io, parent, lambda: taken.append(take()))
+    except BaseException as error:
+        for run in taken:
+            if run.is_ours:
+                run.store.lease.defer(partial(run.end, ending_for(error)))
+        raise
+    return taken[0]
+
+
+async def open_run(io: IO, plan: Plan, parent: LiveRun | None = None) -> LiveRun:
+    """Start a run; or, by its key, join, resume or find the one that exists."""
+    return await _taking(io, parent, lambda: _open(plan, parent))
+
+
+async def resume_run(io: IO, row: RunRow, limits: Mapping[str, Any], parent: LiveRun | None) -> LiveRun:
+    """Take an `Agent` run up again. Each of `limits` is its new total; None lifts it."""
+    return await _taking(io, parent, lambda: _resume(row, limits, parent))
+
+
+def ending_for(error: BaseException | None) -> Ending:
+    """How a run ends that was left by this exception. Its text may hold secrets, so only its type is kept."""
+    if error is None:
+        return Ending(Status.COMPLETED, Reason.DONE)
+    if isinstance(error, Stopped):
+        return Ending(Status.STOPPED, error.reason, error.scope, error.message, error.reason == Reason.STORE)
+    if isinstance(error, Exception):
+        return Ending(Status.FAILED, Reason.ERROR, None, f"It ended with {type(error).__name__}.", True)
+    return Ending(Status.STOPPED, Reason.CANCELLED, "run", "It was interrupted.", True)
+
+
+def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
+    store, settings = surroundings(parent)
+    store.lease.reap(force=plan.key is not None)
+    labels = (parent.labels if parent else {}) | check_labels(plan.labels)
+    row = RunRow(
+        id=plan.id,
+        kind=plan.kind,
+        name=plan.name,
+        key=plan.key,
+        task=storable(plan.task[:TASK_OPENING_CHARS]) if plan.task and settings.store.transcripts else None,
+        task_hash=None if plan.task is None or plan.key is None else task_hash(plan.task),
+        model=plan.model,
+        labels=json.dumps(labels, sort_keys=True),
+        parent=parent.id if parent else None,
+        ancestors=" ".join(parent.chain if parent else ()),
+        watch=int(plan.watch),
+        started=0,
+        touched=0,
+        owner=store.lease.owner(settings.store.lease_seconds),
+    )._replace(**_columns(plan.budget, LIMIT_COLUMNS))
+    nesting = Nesting(settings.gate.max_depth, settings.gate.max_descendants)
+    return LiveRun(store, settings, store.runs.open(row, nesting, plan.entries))
+
+
+def _resume(row: RunRow, limits: Mapping[str, Any], parent: LiveRun | None) -> LiveRun:
+    columns = _columns(only(**limits), limits)
+    store, settings = surroundings(parent)
+    store.lease.reap(force=True)
+    owner = store.lease.owner(settings.store.lease_seconds)
+    return LiveRun(store, settings, store.runs.resume(row, owner, columns, parent.chain if parent else ()))
+
+
+def _columns(budget: Budget, names: Mapping[str, object]) -> dict[str, Any]:
+    nanos = None if budget.usd is None else to_nanos(budget.usd)
+    return {LIMIT_COLUMNS[name]: nanos if name == "usd" else getattr(budget, name) for name in names}
+
+
+def stop(run_id: str) -> None:
+    """Stop a run and its descendants, in whichever process they are. None of them makes another call."""
+    store = open_store()
+    run = store.runs.find(run_id)
+    store.runs.stop(run.id, Reason.CANCELLED, "run", f"Run {run.id} was stopped on request.")
+
+
+def stop_all() -> list[RunRow]:
+    """Stop every live run, and refuse every call until `runcap reset`."""
+    store = open_store()
+    store.lease.reap(force=True)
+    return store.ledger.stop_all(Reason.CANCELLED, STOPPED_ALL)

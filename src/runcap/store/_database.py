@@ -1,0 +1,61 @@
+"""What the store asks of a database, so that its rules are written once for SQLite and PostgreSQL.
+
+Statements use `?` for parameters. A `SELECT` that ends in `FOR UPDATE` locks its rows until the
+transaction ends. Every failure of the database is raised as `Stopped` with the reason `store`.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from runcap._errors import Stopped
+from runcap._status import Reason
+
+Row = tuple[Any, ...]
+Values = Sequence[Any]
+
+
+class Transaction(Protocol):
+    @property
+    def now(self) -> float:
+        """The database's clock in epoch seconds, read once per transaction."""
+
+    def rows(self, sql: str, values: Values = ()) -> list[Row]: ...
+
+    def run(self, sql: str, values: Values = ()) -> None:
+        """A statement whose result nobody needs, so it may travel with the next one."""
+
+    def lock(self, name: str, *, shared: bool = False) -> None:
+        """Lock what has no row yet, until the transaction ends."""
+
+
+class Database(Protocol):
+    name: str
+    """Where it is, fit to print: never a password."""
+    remote: bool
+    """Whether a call crosses the network, and so must stay off an event loop."""
+
+    def transaction(self) -> AbstractContextManager[Transaction]:
+        """Commits at its end, or rolls back on an exception. Does not nest."""
+
+    def rows(self, sql: str, values: Values = ()) -> list[Row]:
+        """Read outside any transaction."""
+
+    def stream(self, sql: str, values: Values = ()) -> Iterator[Row]:
+        """Read many rows in constant memory, holding up no writer."""
+
+    def now(self) -> float: ...
+
+    def is_gone(self) -> bool:
+        """Whether it was deleted or replaced under us."""
+
+    def close(self) -> None: ...
+
+
+def unusable(name: str, cause: object, fix: str) -> Stopped:
+    return Stopped(f"The store {name} cannot be used ({cause}), so no paid call is made. {fix}", Reason.STORE)
+
+
+def marks(values: Sequence[object]) -> str:
+    """The placeholders for a list of values."""
+    return ",".join("?" * len(values))

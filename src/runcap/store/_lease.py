@@ -1,0 +1,144 @@
+"""Who is alive. Every process that owns a run or a hold keeps a lease, and buries those that do not.
+
+A process on this machine is dead as soon as it is gone. One elsewhere, or one that hangs, is dead
+when its lease runs out. Either way its holds are charged, since they may have been billed.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from runcap._errors import Stopped
+from runcap._status import Basis, Outcome
+from runcap.store._database import Database
+from runcap.store._ledger import Charge, Ledger
+from runcap.store._runs import orphan
+
+log = logging.getLogger("runcap")
+
+TICK_SECONDS = 1.0
+
+
+@cache
+def _machine() -> str:
+    """Equal for two processes only if a process id means the same to both; containers differ."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts += [
+            Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+            os.readlink("/proc/self/ns/pid"),
+        ]
+    return " ".join(parts)
+
+
+def _is_alive(pid: int) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return True  # not ours to see, so its lease decides
+
+
+class Lease:
+    """This process's presence in one store."""
+
+    def __init__(self, database: Database, ledger: Ledger) -> None:
+        self.pid = os.getpid()
+        self._database = database
+        self._ledger = ledger
+        self._owner = secrets.token_hex(8)
+        self._seconds = 0.0
+        self._renew_at = 0.0
+        self._reap_at = 0.0
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
+        self._catching_up = threading.Lock()
+        self._closed = threading.Event()
+        self._deferred: deque[Callable[[], object]] = deque()
+
+    def owner(self, seconds: float) -> str:
+        """Our id, with a lease of `seconds` behind it. Call it before writing the id anywhere."""
+        if seconds != self._seconds or time.time() >= self._renew_at:
+            self._renew(seconds)
+        with self._starting:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._keep, name="runcap-lease", daemon=True)
+                self._thread.start()
+                atexit.register(self.close)
+        return self._owner
+
+    def defer(self, write: Callable[[], object]) -> None:
+        """Make a write as soon as the store takes it. Takes no lock, so a finalizer may call it."""
+        self._deferred.append(write)
+
+    def catch_up(self) -> None:
+        if not self._deferred:
+            return
+        with self._catching_up:
+            for _ in range(len(self._deferred)):
+                write = self._deferred.popleft()
+                try:
+                    write()
+                except Stopped:
+                    self._deferred.append(write)
+                    return
+
+    def reap(self, *, force: bool = False) -> None:
+        """Charge the holds of dead processes and end their runs. Unless forced, once a tick."""
+        self.catch_up()
+        if not force and time.monotonic() < self._reap_at:
+            return
+        self._reap_at = time.monotonic() + TICK_SECONDS
+        now = self._database.now()
+        for owner, machine, pid, expires in self._database.rows("SELECT * FROM owners"):
+            if owner != self._owner and (expires < now or (machine == _machine() and not _is_alive(pid))):
+                self._bury(owner, expires)
+
+    def _bury(self, owner: str, expires: float) -> None:
+        for call_id in self._ledger.holds_of(owner):
+            self._ledger.settle(call_id, Charge(Outcome.CRASHED, Basis.ASSUMED))
+        with self._database.transaction() as tx:
+            # It may have renewed its lease, or placed a hold, since we looked.
+            if tx.rows("SELECT 1 FROM owners WHERE id = ? AND expires = ? FOR UPDATE", (owner, expires)):
+                orphan(tx, owner)
+                holds = "SELECT 1 FROM calls WHERE owner = ?"
+                tx.run(f"DELETE FROM owners WHERE id = ? AND NOT EXISTS ({holds})", (owner, owner))
+
+    def _renew(self, seconds: float) -> None:
+        with self._database.transaction() as tx:
+            tx.run(
+                "INSERT INTO owners VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET expires = excluded.expires",
+                (self._owner, _machine(), self.pid, tx.now + seconds),
+            )
+            if tx.rows("SELECT 1 FROM runs WHERE owner = ? ORDER BY id FOR UPDATE", (self._owner,)):
+                tx.run("UPDATE runs SET touched = ? WHERE owner = ?", (tx.now, self._owner))
+        # The wall clock, because a monotonic one stands still while a laptop sleeps.
+        self._seconds, self._renew_at = seconds, time.time() + seconds / 6
+
+    def _keep(self) -> None:
+        while not self._closed.wait(min(TICK_SECONDS, self._seconds / 6)) and not self._database.is_gone():
+            try:
+                if time.time() >= self._renew_at:
+                    self._renew(self._seconds)
+                self.reap()
+            except Stopped as problem:
+                log.debug("The lease could not be kept: %s", problem)
+
+    def close(self) -> None:
+        """Whatever is still open after this is found by the next process, as after a crash."""
+        if self.pid == os.getpid():
+            self._closed.set()
+            self.catch_up()
+            atexit.unregister(self.close)

@@ -1,0 +1,267 @@
+"""Money: holds, settlements and latches. Whether a call may go is the gate's decision, not ours.
+
+The rules that this file keeps:
+
+- A hold is a row of `calls` with an owner. It is counted as held in its run, in every ancestor
+  and in every counted period, and all of those change in one transaction.
+- Settling turns a hold into a charge, once. An assumed charge may later give way to the truth.
+- Locks are taken in one order: periods (shared), the call, runs by id, usage, the breaker.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from runcap._settings import Limit
+from runcap._status import Basis, Outcome
+from runcap.store import _breakers, _usage
+from runcap.store._breakers import Policy
+from runcap.store._database import Database, Transaction, marks
+from runcap.store._rows import SELECT_CALLS, SELECT_RUNS, CallRow, RunRow, insert
+from runcap.store._runs import lock_runs, put_stop, revive
+from runcap.store._usage import PERIODS_LOCK, Allowance, Totals, Uncounted
+
+T = TypeVar("T")
+
+ALL = "all"
+"""The latch that `runcap stop --all` sets."""
+
+_INSERT_CALL = insert(CallRow, "calls")
+_SETTLED = CallRow._fields[CallRow._fields.index("owner") :]
+_UPDATE_CALL = f"UPDATE calls SET {', '.join(f'{name} = ?' for name in _SETTLED)} WHERE id = ?"
+
+
+class Latch(NamedTuple):
+    name: str
+    time: float
+    reason: str
+    run: str | None
+    """The run that tripped it, which may still make its closing call."""
+
+
+class Charge(NamedTuple):
+    """What an attempt came to. With the basis `assumed`, it is charged its hold."""
+
+    outcome: Outcome
+    basis: Basis
+    nanos: int = 0
+    saved_nanos: int = 0
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    status: int | None = None
+    stop_reason: str | None = None
+
+
+class Health(NamedTuple):
+    """What an attempt says of its provider."""
+
+    breaker: str
+    policy: Policy
+    healthy: bool | None
+    """None if it says nothing either way."""
+    probe: bool
+
+
+class Settled(NamedTuple):
+    call: CallRow
+    run: RunRow
+    opened_breaker: bool
+
+
+class Position:
+    """Everything that binds one call, locked while the gate decides."""
+
+    def __init__(
+        self, tx: Transaction, chain: Sequence[str], labels: Mapping[str, str], limits: Sequence[Limit]
+    ) -> None:
+        self._tx = tx
+        self._labels = labels
+        tx.lock(PERIODS_LOCK, shared=True)
+        self.runs = lock_runs(tx, chain)
+        """The run first, then its ancestors."""
+        self.now = tx.now
+        self._periods = _usage.counted_periods(tx, self.now)
+        _usage.lock(tx, self._periods, labels)
+        self.allowances = _usage.allowances(tx, limits, self._periods, labels)
+        names = [ALL, *(allowance.name for allowance in self.allowances if allowance.limit.latch)]
+        rows = tx.rows(f"SELECT * FROM latches WHERE name IN ({marks(names)})", names)
+        self.latches = [Latch(*row) for row in rows]
+
+    def breaker(self, name: str) -> _breakers.Breaker:
+        return _breakers.read(self._tx, name)
+
+    def let_through(self, breaker: _breakers.Breaker, policy: Policy) -> bool:
+        return _breakers.let_through(self._tx, breaker, policy)
+
+    def hold(self, call: CallRow, reserved: tuple[int, int] | None) -> None:
+        """`reserved` is the nanos and tokens that the run sets aside from now on."""
+        tx, run = self._tx, self.runs[0]
+        tx.run(_INSERT_CALL, call)
+        _move(tx, call, self._periods, self._labels, _counts(call), attempts=run.attempts + 1)
+        for ancestor in call.ancestors.split():
+            tx.run("INSERT INTO nested_calls VALUES (?, ?)", (ancestor, call.id))
+        if reserved:
+            tx.run(
+                "UPDATE runs SET reserved_nanos = ?, reserved_tokens = ? WHERE id = ?", (*reserved, run.id)
+            )
+        revive(tx, run, call.owner)
+
+    def stop(self, reason: str, scope: str, message: str) -> None:
+        put_stop(self._tx, self.runs[0].id, reason, scope, message)
+
+    def trip(self, name: str, reason: str) -> None:
+        put_latch(self._tx, name, reason, self.runs[0].id)
+
+
+def put_latch(tx: Transaction, name: str, reason: str, run: str | None) -> None:
+    tx.run("INSERT INTO latches VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", (name, tx.now, str(reason), run))
+
+
+class _Counts(NamedTuple):
+    """What a call adds to the totals above it."""
+
+    spent_nanos: int = 0
+    held_nanos: int = 0
+    tokens: int = 0
+    held_tokens: int = 0
+    unbounded: int = 0
+    steps: int = 0
+    held_steps: int = 0
+    calls: int = 0
+
+
+def _counts(call: CallRow) -> _Counts:
+    tokens = call.input_tokens + call.output_tokens
+    if call.owner:
+        return _Counts(0, call.held_nanos, 0, tokens, 1 - call.bounded, 0, 1, 1)
+    answered, sent = call.outcome == Outcome.OK, call.outcome != Outcome.UNSENT
+    return _Counts(call.nanos, 0, tokens, 0, 0, int(answered), 0, int(sent))
+
+
+_MOVE = (
+    "UPDATE runs SET spent_nanos = spent_nanos + ?, held_nanos = held_nanos + ?, tokens = tokens + ?,"
+    " held_tokens = held_tokens + ?, unbounded = unbounded + ?"
+)
+
+
+def _move(
+    tx: Transaction,
+    call: CallRow,
+    periods: list[_usage.Period],
+    labels: Mapping[str, str],
+    change: _Counts,
+    attempts: int,
+) -> None:
+    own = f"{_MOVE}, steps = steps + ?, held_steps = held_steps + ?, attempts = ?, touched = ? WHERE id = ?"
+    tx.run(own, (*change[:7], attempts, tx.now, call.run))
+    if ancestors := call.ancestors.split():
+        tx.run(f"{_MOVE} WHERE id IN ({marks(ancestors)})", (*change[:5], *ancestors))
+    _usage.add(tx, periods, labels, Totals(change.spent_nanos, change.held_nanos, change.calls))
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def at(
+        self,
+        chain: Sequence[str],
+        labels: Mapping[str, str],
+        limits: Sequence[Limit],
+        decide: Callable[[Position], T],
+    ) -> T:
+        """Let `decide` read a run's position and act on it, in one transaction."""
+        return self._counted(limits, lambda tx: decide(Position(tx, chain, labels, limits)))
+
+    def allowances(self, limits: Sequence[Limit]) -> list[Allowance]:
+        """Every allowance of these limits that is in use now; at least one for each."""
+        return self._counted(
+            limits, lambda tx: _usage.allowances(tx, limits, _usage.counted_periods(tx, tx.now), None)
+        )
+
+    def _counted(self, limits: Sequence[Limit], read: Callable[[Transaction], T]) -> T:
+        while True:  # goes round again only when a new period has begun
+            try:
+                with self._database.transaction() as tx:
+                    return read(tx)
+            except Uncounted:
+                _usage.start_counting(self._database, limits)
+
+    def settle(self, call_id: str, charge: Charge, health: Health | None = None) -> Settled | None:
+        """Safe to repeat. Returns None if there was nothing left to change."""
+        with self._database.transaction() as tx:
+            tx.lock(PERIODS_LOCK, shared=True)
+            rows = tx.rows(f"{SELECT_CALLS} WHERE id = ? FOR UPDATE", (call_id,))
+            if not rows:
+                return None
+            before = CallRow(*rows[0])
+            learns = charge.basis == Basis.REPORTED or charge.outcome == Outcome.OK
+            if not before.owner and not (before.outcome in (Outcome.CRASHED, Outcome.ABANDONED) and learns):
+                return None
+            run = lock_runs(tx, [before.run, *before.ancestors.split()])[0]
+            after = _charged(before, charge, run, tx.now)
+            change = _Counts(*(new - old for new, old in zip(_counts(after), _counts(before), strict=True)))
+            periods = _usage.counted_periods(tx, before.time)
+            labels = json.loads(before.labels) if periods else {}
+            _usage.lock(tx, periods, labels)
+            tx.run(_UPDATE_CALL, (*after[-len(_SETTLED) :], call_id))
+            _move(tx, after, periods, labels, change, attempts=0 if change.steps else run.attempts)
+            run = run._replace(spent_nanos=after.total_nanos, steps=run.steps + change.steps)
+            return Settled(after, run, health is not None and _report(tx, health))
+
+    def holds_of(self, owner: str) -> list[str]:
+        return [row[0] for row in self._database.rows("SELECT id FROM calls WHERE owner = ?", (owner,))]
+
+    def calls(self, run_id: str | None = None) -> Iterator[CallRow]:
+        """Oldest first: all calls, or those charged to one run, its descendants' included."""
+        if run_id is None:
+            rows: Iterable[tuple[object, ...]] = self._database.stream(f"{SELECT_CALLS} ORDER BY time, id")
+        else:
+            ids = "SELECT id FROM calls WHERE run = ? UNION ALL SELECT call FROM nested_calls WHERE run = ?"
+            rows = self._database.stream(
+                f"{SELECT_CALLS} WHERE id IN ({ids}) ORDER BY time, id", [run_id] * 2
+            )
+        return map(CallRow._make, rows)
+
+    def latches(self) -> list[Latch]:
+        return [Latch(*row) for row in self._database.rows("SELECT * FROM latches ORDER BY time")]
+
+    def stop_all(self, reason: str, message: str) -> list[RunRow]:
+        """Stop every live run, and refuse new calls until `reset`."""
+        with self._database.transaction() as tx:
+            rows = tx.rows(f"{SELECT_RUNS} WHERE owner IS NOT NULL ORDER BY id FOR UPDATE")
+            put_latch(tx, ALL, reason, None)
+            for row in rows:
+                put_stop(tx, row[0], reason, f"limit:{ALL}", message)
+            return [RunRow(*row) for row in rows]
+
+    def reset(self) -> list[str]:
+        """Clear every latch and breaker, and name those that were refusing calls. Spend stays."""
+        with self._database.transaction() as tx:
+            names = tx.rows(
+                "SELECT name FROM latches UNION ALL SELECT name FROM breakers WHERE open_until > 0"
+            )
+            tx.run("DELETE FROM latches")
+            tx.run("DELETE FROM breakers")
+            return [name for (name,) in names]
+
+
+def _charged(call: CallRow, charge: Charge, run: RunRow, now: float) -> CallRow:
+    known: dict[str, Any] = charge._asdict() | {"outcome": charge.outcome.value, "basis": charge.basis.value}
+    if charge.basis == Basis.ASSUMED:
+        known |= {"nanos": call.held_nanos, "input_tokens": call.input_tokens}
+        known |= {"output_tokens": call.output_tokens}
+    total_nanos = run.spent_nanos + known["nanos"] - call.nanos
+    return call._replace(**known, owner=None, total_nanos=total_nanos, seconds=now - call.time)
+
+
+def _report(tx: Transaction, health: Health) -> bool:
+    if health.healthy is False:
+        return _breakers.failed(tx, health.breaker, health.policy)
+    if health.healthy:
+        _breakers.succeeded(tx, health.breaker)
+    elif health.probe:
+        _breakers.reopen(tx, health.breaker, 0)  # it proved nothing, so the next call probes
+    return False

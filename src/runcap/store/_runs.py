@@ -1,0 +1,247 @@
+"""A run's life in the ledger: opened, stopped, ended, orphaned and taken up again."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from runcap._errors import AlreadyRunning, KeyConflict, Stopped, UsageError
+from runcap._status import Reason, Status
+from runcap._text import storable
+from runcap.store._database import Database, Transaction, marks
+from runcap.store._rows import SELECT_RUNS, NewEntry, RunRow, insert, put_entries
+
+LIMIT_COLUMNS = {
+    "usd": "limit_nanos",
+    "steps": "limit_steps",
+    "tokens": "limit_tokens",
+    "seconds": "limit_seconds",
+}
+_NO_STOP = dict.fromkeys(("stop_reason", "stop_scope", "stop_message"))
+_RUNNING = {"status": Status.RUNNING.value, "interrupted": 0} | dict.fromkeys(
+    ("ended", "reason", "scope", "message")
+)
+_INSERT = insert(RunRow, "runs")
+
+
+class Ending(NamedTuple):
+    status: Status
+    reason: Reason
+    scope: str | None = None
+    message: str = ""
+    interrupted: bool = False
+
+
+class Nesting(NamedTuple):
+    max_depth: int
+    max_descendants: int
+
+
+class Opened(NamedTuple):
+    run: RunRow
+    ancestors: list[RunRow]
+    """Its own, and those that enclose it now: resuming inside a cap must not escape that cap."""
+    now: float
+    is_new: bool
+    is_ours: bool
+    """False if it had ended, and only its result is wanted."""
+
+
+def lock_runs(tx: Transaction, ids: Sequence[str]) -> list[RunRow]:
+    """In the order of `ids`. The first must exist; an ancestor that was pruned binds no more."""
+    rows = tx.rows(f"{SELECT_RUNS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE", ids)
+    by_id = {row[0]: RunRow(*row) for row in rows}
+    if ids[0] not in by_id:
+        raise Stopped(f"Run {ids[0]} is no longer in the store. Start a new run.", Reason.STORE)
+    return [by_id[id] for id in ids if id in by_id]
+
+
+def put_stop(tx: Transaction, run_id: str, reason: str, scope: str, message: str) -> None:
+    """The first stop stands, but a person's outranks a limit's: it also bars the closing call."""
+    first = "" if reason == Reason.CANCELLED else " AND stop_reason IS NULL"
+    sql = f"UPDATE runs SET stop_reason = ?, stop_scope = ?, stop_message = ? WHERE id = ?{first}"
+    tx.run(sql, (str(reason), scope, storable(message), run_id))
+
+
+def check_epoch(run_id: str, stored: int | None, ours: int) -> None:
+    if stored != ours:
+        message = f"Run {run_id} was taken over by another process while this one was silent."
+        raise Stopped(message, Reason.CANCELLED)
+
+
+def revive(tx: Transaction, run: RunRow, owner: str | None) -> None:
+    """Its owner was given up for dead, as after a laptop's sleep, but is back before anyone took over."""
+    if run.reason == Reason.CRASHED:
+        _update(tx, run, **_RUNNING, owner=owner, active_since=tx.now)
+
+
+def _update(tx: Transaction, run: RunRow, **changes: Any) -> RunRow:
+    assignments = ", ".join(f"{column} = ?" for column in changes)
+    tx.run(f"UPDATE runs SET {assignments} WHERE id = ?", (*changes.values(), run.id))
+    return run._replace(**changes)
+
+
+class Runs:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def open(self, new: RunRow, nesting: Nesting, entries: Sequence[NewEntry] = ()) -> Opened:
+        """Add a run and its first entries, unless its key names one already. Its times are set here."""
+        enclosing = new.ancestors.split()
+        with self._database.transaction() as tx:
+            if new.key is not None:
+                tx.lock(f"key:{new.name}:{new.key}")
+                for id, ancestors in tx.rows(
+                    "SELECT id, ancestors FROM runs WHERE name = ? AND key = ?", (new.name, new.key)
+                ):
+                    return _open_by_key(tx, _lock_family(tx, id, ancestors, enclosing), new)
+            ancestors = lock_runs(tx, enclosing) if enclosing else []
+            run = new._replace(started=tx.now, touched=tx.now, active_since=tx.now)
+            if problem := _count_descendant(tx, ancestors, nesting):
+                run = run._replace(stop_reason=Reason.NESTING.value, stop_scope="run", stop_message=problem)
+            tx.run(_INSERT, run)
+            put_entries(tx, run.id, entries)
+            return Opened(run, ancestors, tx.now, is_new=True, is_ours=True)
+
+    def resume(self, run: RunRow, owner: str, limits: dict[str, Any], enclosing: Sequence[str]) -> Opened:
+        """Take an `Agent` run up again. `limits` maps columns to new totals."""
+        with self._database.transaction() as tx:
+            run, *ancestors = _lock_family(tx, run.id, run.ancestors, enclosing)
+            if run.status == Status.COMPLETED:
+                return Opened(run, ancestors, tx.now, is_new=False, is_ours=False)
+            return Opened(_take(tx, run, owner, limits), ancestors, tx.now, is_new=False, is_ours=True)
+
+    def end(self, run_id: str, epoch: int, ending: Ending, active_seconds: float) -> RunRow:
+        """Record how it ended, unless another process has taken it over."""
+        with self._database.transaction() as tx:
+            [run] = lock_runs(tx, [run_id])
+            if run.epoch != epoch:
+                return run
+            if run.kind != "agent" and run.stop_reason:
+                # The code inside may have swallowed the refusal.
+                ending = Ending(
+                    Status.STOPPED, Reason(run.stop_reason), run.stop_scope, run.stop_message or ""
+                )
+            elif run.kind == "agent" and ending.status != Status.COMPLETED:
+                # Tools that were abandoned, and their sub-agents, must not go on spending.
+                put_stop(tx, run_id, ending.reason, ending.scope or "run", ending.message)
+            return _update(
+                tx,
+                run,
+                status=ending.status.value,
+                reason=ending.reason.value,
+                scope=ending.scope,
+                message=storable(ending.message),
+                interrupted=int(ending.interrupted),
+                ended=tx.now,
+                touched=tx.now,
+                owner=None,
+                active_seconds=max(run.active_seconds, active_seconds),
+                active_since=None,
+                reserved_nanos=0,
+                reserved_tokens=0,
+            )
+
+    def stop(self, run_id: str, reason: Reason, scope: str, message: str, epoch: int | None = None) -> None:
+        """With `epoch`, only while the run is still that owner's."""
+        with self._database.transaction() as tx:
+            [run] = lock_runs(tx, [run_id])
+            if epoch in (None, run.epoch):
+                put_stop(tx, run_id, reason, scope, message)
+                _update(tx, run, interrupted=0)
+
+    def get(self, ids: Sequence[str]) -> list[RunRow]:
+        """Those that exist, in the order of `ids`."""
+        rows = self._database.rows(f"{SELECT_RUNS} WHERE id IN ({marks(ids)})", ids)
+        return sorted(map(RunRow._make, rows), key=lambda run: ids.index(run.id))
+
+    def find(self, name: str) -> RunRow:
+        """The run that a person means: by its id, the start of its id, or its key."""
+        name = storable(str(name))
+        rows = self._database.rows(f"{SELECT_RUNS} WHERE id = ?", (name,)) or self._database.rows(
+            f"{SELECT_RUNS} WHERE key = ? OR substr(id, 1, ?) = ? LIMIT 2", (name, max(len(name), 4), name)
+        )
+        if len(rows) == 1:
+            return RunRow(*rows[0])
+        problem = "names several runs; give the whole id" if rows else f"is no run in {self._database.name}"
+        raise UsageError(f"{name!r} {problem}. `runcap runs` lists them.")
+
+    def by_key(self, name: str, key: str) -> RunRow | None:
+        rows = self._database.rows(f"{SELECT_RUNS} WHERE name = ? AND key = ?", (name, key))
+        return RunRow(*rows[0]) if rows else None
+
+    def latest(self) -> Iterator[RunRow]:
+        """Newest first."""
+        return map(RunRow._make, self._database.stream(f"{SELECT_RUNS} ORDER BY started DESC"))
+
+
+def orphan(tx: Transaction, owner: str) -> None:
+    """End the runs of a dead process, resumably. Their time counts up to its last sign of life."""
+    for row in tx.rows(f"{SELECT_RUNS} WHERE owner = ? ORDER BY id FOR UPDATE", (owner,)):
+        run = RunRow(*row)
+        _update(
+            tx,
+            run,
+            status=Status.STOPPED.value,
+            reason=Reason.CRASHED.value,
+            scope="run",
+            message="The process that ran it died.",
+            interrupted=1,
+            crashes=run.crashes + 1,
+            ended=run.touched,
+            owner=None,
+            active_seconds=run.seconds_used(run.touched),
+            active_since=None,
+        )
+
+
+def _lock_family(tx: Transaction, run_id: str, ancestors: str, enclosing: Sequence[str]) -> list[RunRow]:
+    return lock_runs(tx, list(dict.fromkeys([run_id, *ancestors.split(), *enclosing])))
+
+
+def _open_by_key(tx: Transaction, family: list[RunRow], new: RunRow) -> Opened:
+    run, *ancestors = family
+    if run.task_hash != new.task_hash:
+        raise KeyConflict(f"The key {run.key!r} names another task, in run {run.id}. Use a new key.")
+    if run.kind != "agent":
+        run = _join(tx, run, new)
+    elif run.owner or run.interrupted:
+        run = _take(tx, run, new.owner, {})
+    else:
+        return Opened(run, ancestors, tx.now, is_new=False, is_ours=False)
+    return Opened(run, ancestors, tx.now, is_new=False, is_ours=True)
+
+
+def _take(tx: Transaction, run: RunRow, owner: str | None, limits: dict[str, Any]) -> RunRow:
+    if run.owner:
+        raise AlreadyRunning(f"Run {run.id} is running. Wait for it, or end it with `runcap stop {run.id}`.")
+    cleared = {} if run.stop_reason == Reason.NESTING else _NO_STOP
+    changes = _RUNNING | cleared | limits
+    return _update(tx, run, **changes, owner=owner, epoch=run.epoch + 1, active_since=tx.now, touched=tx.now)
+
+
+def _join(tx: Transaction, run: RunRow, new: RunRow) -> RunRow:
+    """Any number of processes may share a cap. Its stop stands until the limit behind it is raised."""
+    changes = {name: value for name in LIMIT_COLUMNS.values() if (value := getattr(new, name)) is not None}
+    column = LIMIT_COLUMNS.get(run.stop_reason or "")
+    raised = column in changes and changes[column] > (getattr(run, column) or 0)
+    if raised or run.stop_scope != "run":
+        changes |= _NO_STOP
+    changes |= _RUNNING | {"active_since": run.active_since or tx.now}
+    return _update(tx, run, **changes, owner=new.owner, watch=new.watch, touched=tx.now)
+
+
+def _count_descendant(tx: Transaction, ancestors: list[RunRow], nesting: Nesting) -> str | None:
+    """Count a new run in its family, or say why there is no room for it."""
+    if len(ancestors) > nesting.max_depth:
+        return f"Runs may nest {nesting.max_depth} deep. To allow more, set max_depth under [gate]."
+    # A cap around a batch is the program's own loop, not a fan-out, so each item is a family of its own.
+    family = ancestors if ancestors and ancestors[-1].kind == "agent" else ancestors[:-1]
+    if not family:
+        return None
+    head = family[-1]
+    if head.descendants >= nesting.max_descendants:
+        return (
+            f"Run {head.id} has started {head.descendants} nested runs, the most that it may."
+            " To allow more, set max_descendants under [gate]."
+        )
+    _update(tx, head, descendants=head.descendants + 1)
+    return None

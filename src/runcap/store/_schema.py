@@ -1,0 +1,87 @@
+"""The tables, as an append-only list of migrations. A store's format version is how many it has had.
+
+Times are epoch seconds, money is nanodollars, and flags are 0 or 1. `{compact}` marks a table that
+SQLite should keep in its primary key.
+"""
+
+from runcap.store._database import unusable
+
+_FIRST = """
+CREATE TABLE owners (
+    id TEXT PRIMARY KEY, machine TEXT NOT NULL, pid BIGINT NOT NULL, expires DOUBLE PRECISION NOT NULL
+) {compact};
+
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY, kind TEXT NOT NULL, name TEXT NOT NULL, key TEXT, task TEXT, task_hash TEXT,
+    model TEXT, labels TEXT NOT NULL, parent TEXT, ancestors TEXT NOT NULL, watch INTEGER NOT NULL,
+    started DOUBLE PRECISION NOT NULL, touched DOUBLE PRECISION NOT NULL, ended DOUBLE PRECISION,
+    status TEXT NOT NULL, reason TEXT, scope TEXT, message TEXT, interrupted INTEGER NOT NULL,
+    stop_reason TEXT, stop_scope TEXT, stop_message TEXT,
+    owner TEXT, epoch BIGINT NOT NULL, crashes BIGINT NOT NULL, descendants BIGINT NOT NULL,
+    limit_nanos BIGINT, limit_steps BIGINT, limit_tokens BIGINT, limit_seconds DOUBLE PRECISION,
+    active_seconds DOUBLE PRECISION NOT NULL, active_since DOUBLE PRECISION,
+    spent_nanos BIGINT NOT NULL, held_nanos BIGINT NOT NULL, reserved_nanos BIGINT NOT NULL,
+    tokens BIGINT NOT NULL, held_tokens BIGINT NOT NULL, reserved_tokens BIGINT NOT NULL,
+    steps BIGINT NOT NULL, held_steps BIGINT NOT NULL, attempts BIGINT NOT NULL, unbounded BIGINT NOT NULL
+);
+CREATE UNIQUE INDEX runs_by_key ON runs (name, key) WHERE key IS NOT NULL;
+CREATE INDEX runs_by_start ON runs (started);
+CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
+CREATE INDEX runs_by_owner ON runs (owner) WHERE owner IS NOT NULL;
+
+CREATE TABLE calls (
+    id TEXT PRIMARY KEY, time DOUBLE PRECISION NOT NULL, run TEXT NOT NULL, ancestors TEXT NOT NULL,
+    key TEXT, labels TEXT NOT NULL, step BIGINT NOT NULL, attempt BIGINT NOT NULL,
+    api TEXT NOT NULL, host TEXT NOT NULL, model TEXT NOT NULL, output_cap BIGINT,
+    bounded INTEGER NOT NULL, would_refuse TEXT, held_nanos BIGINT NOT NULL, owner TEXT,
+    input_tokens BIGINT NOT NULL, cache_read_tokens BIGINT NOT NULL, cache_write_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL, nanos BIGINT NOT NULL, saved_nanos BIGINT NOT NULL,
+    total_nanos BIGINT NOT NULL, basis TEXT NOT NULL, outcome TEXT NOT NULL, status INTEGER,
+    stop_reason TEXT, seconds DOUBLE PRECISION
+) {compact};
+CREATE INDEX calls_by_run ON calls (run);
+CREATE INDEX calls_by_time ON calls (time);
+CREATE INDEX calls_in_flight ON calls (owner) WHERE owner IS NOT NULL;
+
+CREATE TABLE nested_calls (run TEXT NOT NULL, call TEXT NOT NULL, PRIMARY KEY (run, call)) {compact};
+
+CREATE TABLE periods (
+    ends BIGINT NOT NULL, starts BIGINT NOT NULL, label TEXT NOT NULL, PRIMARY KEY (ends, starts, label)
+) {compact};
+
+CREATE TABLE usage (
+    ends BIGINT NOT NULL, starts BIGINT NOT NULL, label TEXT NOT NULL, value TEXT NOT NULL,
+    spent_nanos BIGINT NOT NULL, held_nanos BIGINT NOT NULL, calls BIGINT NOT NULL,
+    PRIMARY KEY (ends, starts, label, value)
+) {compact};
+
+CREATE TABLE latches (
+    name TEXT PRIMARY KEY, time DOUBLE PRECISION NOT NULL, reason TEXT NOT NULL, run TEXT
+) {compact};
+
+CREATE TABLE breakers (
+    name TEXT PRIMARY KEY, failures BIGINT NOT NULL, open_until DOUBLE PRECISION, hint TEXT
+) {compact};
+
+CREATE TABLE entries (
+    run TEXT NOT NULL, seq BIGINT NOT NULL, time DOUBLE PRECISION NOT NULL, kind TEXT NOT NULL,
+    body TEXT NOT NULL, PRIMARY KEY (run, seq)
+);
+
+CREATE TABLE tool_calls (
+    run TEXT NOT NULL, step BIGINT NOT NULL, place BIGINT NOT NULL, call_id TEXT NOT NULL,
+    name TEXT NOT NULL, arguments TEXT, time DOUBLE PRECISION NOT NULL, verdict TEXT NOT NULL,
+    evidence TEXT, state TEXT NOT NULL, executions BIGINT NOT NULL, seconds DOUBLE PRECISION,
+    result_chars BIGINT NOT NULL, result TEXT, PRIMARY KEY (run, step, place)
+)
+"""
+
+MIGRATIONS = (_FIRST,)
+
+
+def pending_statements(store_name: str, version: int) -> list[str]:
+    """What brings a store of this format version up to date."""
+    if version > len(MIGRATIONS):
+        cause = f"it has format {version}, and this runcap knows formats up to {len(MIGRATIONS)}"
+        raise unusable(store_name, cause, "Upgrade runcap. The store was left untouched.")
+    return [statement for migration in MIGRATIONS[version:] for statement in migration.split(";")]

@@ -1,0 +1,95 @@
+"""One store, and how a process finds it."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from runcap._errors import UsageError
+from runcap._io import IO
+from runcap.store._breakers import Breakers
+from runcap.store._database import Database
+from runcap.store._journal import Journal
+from runcap.store._lease import Lease
+from runcap.store._ledger import Ledger
+from runcap.store._runs import Runs
+from runcap.store._sqlite import SQLite
+
+T = TypeVar("T")
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.ledger = Ledger(database)
+        self.runs = Runs(database)
+        self.journal = Journal(database)
+        self.breakers = Breakers(database)
+        self._lease = Lease(database, self.ledger)
+
+    @property
+    def lease(self) -> Lease:
+        """A forked child lives and dies apart from its parent, so it gets its own."""
+        if self._lease.pid != os.getpid():
+            self._lease = Lease(self.database, self.ledger)
+        return self._lease
+
+    async def do(self, io: IO, call: Callable[[], T]) -> T:
+        """Use the store from sync or async code. A local one is quicker than the hop to a thread."""
+        return await io.blocking(call) if self.database.remote else call()
+
+    def close(self) -> None:
+        self.lease.close()
+        self.database.close()
+
+
+_stores: dict[str, Store] = {}
+_opening = threading.Lock()
+
+
+def store_location() -> str:
+    """A PostgreSQL URL, or an absolute path."""
+    named = os.environ.get("RUNCAP_STORE")
+    if not named:
+        return str(platformdirs.user_data_path("runcap") / "runcap.db")
+    if is_postgres(named):
+        return named
+    if "://" in named or named == ":memory:":
+        raise UsageError("RUNCAP_STORE must be a file's path or a URL that starts with postgresql://.")
+    return os.path.abspath(os.path.expanduser(named))
+
+
+def is_postgres(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+def open_store() -> Store:
+    """The store that `RUNCAP_STORE` names, or the user's own. Opened once per process."""
+    location = store_location()
+    with _opening:
+        store = _stores.get(location)
+        if store is None or store.database.is_gone():
+            store = _stores[location] = Store(_connect(location))
+        return store
+
+
+def close_stores() -> None:
+    with _opening:
+        while _stores:
+            _stores.popitem()[1].close()
+
+
+def _connect(location: str) -> Database:
+    return SQLite(Path(location))
+
+
+def _unlock_after_fork() -> None:
+    global _opening
+    _opening = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)

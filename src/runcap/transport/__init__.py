@@ -1,0 +1,7 @@
+"""`guard` and `cap`: the gate, hooked into the SDKs at httpx2."""
+
+from runcap.transport._cap import Run, cap
+from runcap.transport._guard import guard, http_client_of, pinned
+from runcap.transport._relay import Pin
+
+__all__ = ["Pin", "Run", "cap", "guard", "http_client_of", "pinned"]
