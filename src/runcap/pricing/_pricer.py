@@ -23,12 +23,11 @@ from runcap.pricing._rates import (
     tariff,
 )
 from runcap.pricing._table import Listing
-from runcap.wire import Api, Reply, Request, Tokens, Usage
+from runcap.wire import DEFAULT_IMAGE_MODEL, GENERATED_IMAGE_TOKENS, Api, Reply, Request, Tokens, Usage
 
 _ROUTER_HOST = re.compile(r"(^|\.)(openrouter\.ai|ai-gateway\.vercel\.sh)(:\d+)?$")
 _ROUTER_MODEL = re.compile(r"(^|/)(auto|model-router)$")
 _NO_REGION = (None, "global", "not_available")
-_DEFAULT_IMAGE_MODEL = "gpt-image-1"
 _MAX_NANOS = MAX_USD * NANOS_PER_USD
 _MAX_SURPRISES = 1_024
 
@@ -88,10 +87,9 @@ class Pricer:
         if seen.routed or _is_routed(request):
             unbounded = unbounded or "a router picks its model or its price"
         tokens = request.input_tokens + (self._gate.unbounded_tokens if unbounded else 0)
+        listings = [self._require(model, _url(request)) for model in (request.model, *request.other_models)]
         served = (dearer for asked, dearer in seen.served if asked == request.model)
-        listings = [
-            self._require(model, _url(request)) for model in (request.model, *request.other_models, *served)
-        ]
+        listings += filter(None, (self._find(model, _url(request)) for model in served))
         # A cheaper tier is a wish, which the provider may answer at the standard one.
         tiers = {None, self._tier(request), *seen.tiers}
         regional = seen.regional or self._region(request) not in _NO_REGION
@@ -109,6 +107,9 @@ class Pricer:
         if not request.takes_output_cap and request.api is not Api.EMBEDDINGS:
             uncapped += self._gate.default_output_tokens
         fixed = tokens * per_input + uncapped * per_output + request.searches * rates.web_search + rates.call
+        if request.image_model:
+            self._require(request.image_model, "")
+            fixed += GENERATED_IMAGE_TOKENS * self._image_rates(request).image_output
         return Quote(tokens, nanos(fixed), nanos(per_output), nanos(per_input), unbounded)
 
     def cost(self, request: Request, reply: Reply) -> int:
@@ -144,14 +145,20 @@ class Pricer:
 
     def _find(self, model: str, url: str) -> Listing | None:
         """Without "*"."""
-        price = self._prices.get(model)
-        if price is None:
-            price = next((one for name, one in self._prices.items() if name.lower() == model.lower()), None)
-        return _table.find(model, url) if price is None else _own_listing(model, model, price)
+        if own := self._own(model):
+            return own
+        listed = _table.find(model, url)
+        # The user's price for a model also holds for the dated names that the table files under it.
+        return listed and (self._own(listed.name) or listed)
+
+    def _own(self, model: str) -> Listing | None:
+        names = (name for name in self._prices if name.lower() == model.lower())
+        name = model if model in self._prices else next(names, None)
+        return None if name is None else _own_listing(model, name, self._prices[name])
 
     def _find_or_default(self, model: str, url: str) -> Listing | None:
         default = self._prices.get("*")
-        return self._find(model, url) or (default and _own_listing(model, "*", default))
+        return self._find(model, url) or (_own_listing(model, "*", default) if default else None)
 
     def _require(self, model: str, url: str) -> Listing:
         if listing := self._find_or_default(model, url):
@@ -191,12 +198,17 @@ class Pricer:
             rates = _tariff(listing, request, tier, regional).at(part.input_tokens)
             total += rates.bill_attos(part, long_cache=request.cache == "long")
         if images := usage.image_generation:
-            listing = self._find(request.image_model or _DEFAULT_IMAGE_MODEL, "") or served
-            total += _tariff(listing, request, None, False).at(0).bill_attos(images, long_cache=False)
+            rates = self._image_rates(request)
+            total += images.input_tokens * rates.image_input + images.output_tokens * rates.image_output
         # Chat does not report the search that a searching model makes for each call.
         searches = usage.web_searches or (min(request.searches, 1) if request.api is Api.CHAT else 0)
         fees = _tariff(served, request, None, False).at(0)
         return total + (fees.call or searches * fees.web_search) + usage.file_searches * fees.file_search
+
+    def _image_rates(self, request: Request) -> Rates:
+        # A stored prompt can bring the tool with it, and then nothing names its model.
+        listing = self._find(request.image_model or "", "") or self._require(DEFAULT_IMAGE_MODEL, "")
+        return _tariff(listing, request, None, False).at(0)
 
     def _learn(self, request: Request, reply: Reply, usage: Usage, *, routed: bool) -> None:
         """Raise later quotes by whatever made this reply dearer than its request showed."""
@@ -227,7 +239,7 @@ class Pricer:
 
 
 def _account(request: Request) -> tuple[object, ...]:
-    return request.host, request.api is Api.ANTHROPIC, request.tier, request.region
+    return request.host, request.port, request.api is Api.ANTHROPIC, request.tier, request.region
 
 
 def _url(request: Request) -> str:

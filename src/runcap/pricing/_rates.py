@@ -33,6 +33,8 @@ class Rates(NamedTuple):
     long_cache_write: int
     audio_input: int
     audio_output: int
+    image_input: int
+    image_output: int
     web_search: int
     file_search: int
     call: int
@@ -93,7 +95,7 @@ def _rates(name: str, prices: dict[str, Decimal], factor: Decimal, surcharged: b
     input_ = prices.get("input_mtok", Decimal(0))
     output = prices.get("output_mtok", Decimal(0))
     write = prices.get("cache_write_mtok", input_ * WRITE_FACTOR if surcharged else input_)
-    # An hour at Anthropic costs twice the input rate. Twelve at OpenAI cost that on one model, and more elsewhere.
+    # An hour at Anthropic costs twice the input rate. Twelve at OpenAI cost that or more.
     long_factor = Decimal("2.5") if gpt_version(name) > (0, 0) and "gpt-6.3-astra" not in name else 2
     long_write = prices.get(
         "cache_write_1h_mtok", max(write, input_ * long_factor) if write > input_ else write
@@ -106,6 +108,8 @@ def _rates(name: str, prices: dict[str, Decimal], factor: Decimal, surcharged: b
         long_write,
         prices.get("input_audio_mtok", input_),
         prices.get("output_audio_mtok", output),
+        prices.get("input_image_mtok", input_),
+        prices.get("output_image_mtok", output),
     )
     per_thousand = (
         prices.get("web_searches_kcount", _SEARCH_USD_PER_THOUSAND),

@@ -1,4 +1,4 @@
-"""The genai-prices table, used for its rates alone. It is loaded on first use, which takes most of a second."""
+"""The genai-prices table, used for its rates alone. It is slow to load, so that waits for first use."""
 
 import re
 from collections.abc import Iterator
@@ -14,8 +14,16 @@ _SHIPPED = {
     "claude-opus-5-6": ("4", "20", "0.4"),
     "claude-sonnet-5-6": ("2", "10", "0.2"),
     "claude-mythos-5": ("10", "50", "1"),
-    "claude-mythos-5-1": ("10", "50", "1"),
+    "claude-mythos-5-1": ("10", "50", "0.25"),
 }
+# The table gives these only their text rates. Their audio costs what that of their realtime twins does.
+_AUDIO = {
+    "gpt-4o-audio-preview": {"input_audio_mtok": Decimal(40), "output_audio_mtok": Decimal(80)},
+    "gpt-4o-mini-audio-preview": {"input_audio_mtok": Decimal(10), "output_audio_mtok": Decimal(20)},
+}
+_NOT_LISTED = re.compile(
+    r"^(ada|babbage|curie|claude-(2|v1))|davinci|instruct|image|realtime|tts|transcribe|ft[-:]|:"
+)
 _DATE = re.compile(r"[-@]\d{8}$")
 
 # What may follow a known name without making it another model: a date, a revision, "latest".
@@ -42,7 +50,9 @@ class Listing:
             return self.flat
         context = {"service_tier": tier, "speed": tier} if tier else None
         listed = vars(self.entry.get_prices(when, context))
-        return {key: _at(price, input_tokens) for key, price in listed.items() if price is not None}
+        return self.flat | {
+            key: _at(price, input_tokens) for key, price in listed.items() if price is not None
+        }
 
     def lists_tier(self, when: datetime, tier: str) -> bool:
         return self.prices(when, tier, 0) != self.prices(when, None, 0)
@@ -102,16 +112,16 @@ def find(model: str, url: str = "") -> Listing | None:
 
 
 def current() -> Iterator[Listing]:
-    """Anthropic's and OpenAI's models that take text and are not deprecated."""
+    """Anthropic's and OpenAI's models that the metered APIs serve."""
     yield from map(_shipped, _SHIPPED)
     for maker in _MAKERS:
         for entry in _providers()[maker].models:
-            if not entry.deprecated and (listing := find(entry.id)):
+            if not (entry.deprecated or _NOT_LISTED.search(entry.id)) and (listing := find(entry.id)):
                 yield listing
 
 
 def _listing(provider: str, entry: Any) -> Listing | None:
-    listing = Listing(entry.id, _source(provider), provider, entry=entry)
+    listing = Listing(entry.id, _source(provider), provider, _AUDIO.get(entry.id, {}), entry)
     # An entry with no token price is billed some other way, or not known: only a name can say "free".
     priced = "input_mtok" in listing.prices(datetime.now(UTC), None, 0) or entry.id.endswith(":free")
     return listing if priced else None

@@ -1,7 +1,6 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple
 from typing import Any
 
 from runcap.wire._dialect import (
@@ -164,25 +163,25 @@ def _usage(body: Json) -> Usage | None:
     # The top-level counts leave out compaction, advisors and declined attempts.
     iterations = tuple(map(_tokens, as_dicts(usage.get("iterations"))))
     parts = iterations or (_tokens(usage),)
-    total, read, written, output, short, long = (
-        sum(c) for c in zip(*(astuple(p)[:6] for p in parts), strict=True)
-    )
+    output = sum(part.output_tokens for part in parts)
+    details = body.get("stop_details")
     refused_at_once = body.get("stop_reason") == "refusal" and not output and len(parts) == 1
     edits = as_dicts(as_dict(body.get("context_management")).get("applied_edits"))
     return Usage(
-        total,
-        read,
-        written,
-        output,
-        short,
-        long,
+        input_tokens=sum(part.input_tokens for part in parts),
+        cache_read_tokens=sum(part.cache_read_tokens for part in parts),
+        cache_write_tokens=sum(part.cache_write_tokens for part in parts),
+        output_tokens=output,
+        short_write_tokens=sum(part.short_write_tokens for part in parts),
+        long_write_tokens=sum(part.long_write_tokens for part in parts),
         iterations=iterations,
         tier=as_text(usage.get("speed")) or None,
         region=as_text(usage.get("inference_geo")) or None,
         web_searches=count_at(usage, "server_tool_use", "web_search_requests"),
         reported_usd=reported_usd(usage),
         unbilled=refused_at_once
-        and as_dict(body.get("stop_details")).get("category") not in _BILLED_REFUSALS,
+        and bool(details)
+        and as_dict(details).get("category") not in _BILLED_REFUSALS,
         cleared_tokens=sum(count_at(edit, "cleared_input_tokens") for edit in edits),
     )
 

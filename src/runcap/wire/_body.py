@@ -14,6 +14,7 @@ TOO_DEEP = f"the request body is nested more than {MAX_DEPTH} levels deep"
 
 _OPENINGS = {key: re.compile(rb'"%b"\s*:\s*\[' % key.encode()) for key in ("messages", "input")}
 _MAX_FALSE_OPENINGS = 8
+_ITEM_START = re.compile(r"[^\s,]")
 _decoder = json.JSONDecoder()
 
 
@@ -46,6 +47,14 @@ class Body:
     def around(self) -> bytes:
         """The bytes of all other fields."""
         return self.raw[: self.opening.start] + self.raw[self.end :] if self.opening else self.raw
+
+    def history_through(self, count: int) -> memoryview:
+        """The history's bytes up to the end of the first `count` of `items`."""
+        text, end = bytes(self.history[self.skipped :]).decode(), 0
+        for _ in range(count):
+            start = _ITEM_START.search(text, end)
+            end = _decoder.raw_decode(text, start.start() if start else end)[1]
+        return self.history[: self.skipped + len(text[:end].encode())]
 
     def changed(self, changes: Json) -> bytes:
         """This body with some fields set. The history's bytes are copied, never written again."""

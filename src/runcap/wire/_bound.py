@@ -12,13 +12,14 @@ from dataclasses import dataclass, field, replace
 
 from runcap.wire._body import fingerprint
 from runcap.wire._json import Json, as_dict
+from runcap.wire._media import image_tokens
 from runcap.wire._survey import HIDDEN_PROMPT_TOKENS, Survey, survey_settings
 from runcap.wire._values import Usage
 
 OVERHEAD_TOKENS = 2_000
 """For chat templates, hidden system prompts and the instructions that come with tools."""
-MARGIN_TOKENS = 64
-"""For the seam between the part that was counted and the part that is new."""
+MARGIN_TOKENS = 256
+"""With a hundredth of the count: for the seam after the counted part, and for hosts whose counts vary."""
 
 # Fields that put nothing in the prompt.
 _NEUTRAL = frozenset(
@@ -42,6 +43,7 @@ class Setup:
     survey: Survey
     prints: dict[str, int]
     tool_choice: str
+    model: str
 
     @classmethod
     def of(cls, fields: Json, model: str, host: str) -> "Setup":
@@ -49,7 +51,8 @@ class Setup:
         prints = {key: value for key, value in prints.items() if key not in _NEUTRAL} | {"model": hash(model)}
         choice = fields.get("tool_choice") or "auto"
         mode = str(as_dict(choice).get("type", choice))
-        return cls(survey_settings(fields, model, host), prints, mode if mode == "none" else str(choice))
+        survey = survey_settings(fields, model, host)
+        return cls(survey, prints, mode if mode == "none" else str(choice), model)
 
 
 @dataclass(slots=True)
@@ -65,6 +68,14 @@ class Bound:
     output_tokens: int = 0
     """The most that a reply to this history has had."""
     output_ids: frozenset[str] = field(default_factory=frozenset)
+    changed_model: bool = False
+    """Part of the history was surveyed for another model, to which an image may be far fewer tokens."""
+
+    @property
+    def tokens_with_margin(self) -> int:
+        """The bound by size has its margin built in."""
+        padded = self.tokens + MARGIN_TOKENS + self.tokens // 100
+        return min(padded, self.by_size_tokens) if self.tokens <= self.by_size_tokens else padded
 
     def count(self, usage: Usage) -> None:
         """Replace the bound by what the provider reported."""
@@ -102,7 +113,10 @@ def bound(earlier: Bound | None, new: Survey, setup: Setup, fields: Json, host: 
     history = earlier.history + new if earlier else new
     whole = history + setup.survey
     by_size = OVERHEAD_TOKENS + whole.tokens + whole.expansions * whole.largest_tool_tokens
-    result = Bound(setup, history, by_size, by_size, whole.hidden)
+    changed_model = earlier is not None and (earlier.changed_model or earlier.setup.model != setup.model)
+    if changed_model:
+        by_size += whole.images * image_tokens("", setup.model, host)
+    result = Bound(setup, history, by_size, by_size, whole.hidden, changed_model=changed_model)
     if earlier is None:
         return result
     if same_history:

@@ -217,6 +217,7 @@ class _Stream(Stream):
         super().__init__()
         self._top: Json = {}
         self._choices: dict[int, Json] = {}
+        self._usage_is_current = False
 
     def add(self, event: Json) -> None:
         for given in as_dicts(event.get("choices")):
@@ -224,15 +225,21 @@ class _Stream(Stream):
             choice = self._choices.setdefault(index, {"index": index, "message": {}, "finish_reason": None})
             delta = as_dict(given.get("delta"))
             self._grow(choice["message"], delta, shown=index == 0)
+            if self._usage_is_current and any(value for key, value in delta.items() if key != "role"):
+                self._usage_is_current = self.usage_is_final = False
             choice |= {key: given[key] for key in ("finish_reason", "error") if given.get(key)}
             if index == 0:
                 self.text.add(_text(delta.get("content")))
         self._top |= {key: value for key, value in event.items() if value and key != "choices"}
         # Some servers report running counts, which are final only once every choice has finished.
         if usage := _usage_in(event):
-            self._top["usage"] = usage
-            finished = all(choice["finish_reason"] for choice in self._choices.values())
-            self.usage_is_final = finished or not event.get("choices") or bool(event.get("error"))
+            self._top["usage"], self._usage_is_current = usage, True
+            finished = bool(self._choices) and all(one["finish_reason"] for one in self._choices.values())
+            self.usage_is_final = finished or bool(event.get("error"))
+
+    def close(self) -> None:
+        self.ended = True
+        self.usage_is_final = self._usage_is_current
 
     def _grow(self, target: Json, delta: Json, *, shown: bool, depth: int = 0) -> None:
         for key, value in delta.items():
@@ -276,7 +283,7 @@ class _Stream(Stream):
 
 
 def _continues(entry: Json, delta: Json) -> bool:
-    """Whether a delta belongs to this entry of a list. Servers may leave out the index, or give all the same."""
+    """Whether a delta belongs to this entry of a list. Servers may omit the index, or repeat it."""
     if delta.get("id") and entry.get("id"):
         return bool(delta["id"] == entry["id"] and delta.get("index") == entry.get("index"))
     if delta.get("type") and entry.get("type") and delta["type"] != entry["type"]:

@@ -3,17 +3,18 @@
 A history is identified by a chain of hashes, one link per item, so each of its prefixes has a name too.
 The request that a new one continues is the one remembered under the last link that is known. The latest
 body of each conversation is also kept as bytes: a body that starts with them is parsed only from there.
+Clients move their cache markers along the last few items, so with markers a shorter start is kept as well.
 """
 
 import re
 import threading
 import time
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from runcap.wire._apis import dialect
 from runcap.wire._body import TOO_DEEP, Body, find_opening, fingerprint, parse_whole, split
-from runcap.wire._bound import MARGIN_TOKENS, Bound, Setup, bound
+from runcap.wire._bound import Bound, Setup, bound
 from runcap.wire._json import Json, as_dict, as_dicts, as_text
 from runcap.wire._recent import Recent
 from runcap.wire._request import Conversation, Request
@@ -22,11 +23,12 @@ from runcap.wire._survey import Survey, may_compact, survey_items
 from runcap.wire._values import Api, Reply, ToolStep, Turn, Unreadable
 
 MAX_REQUESTS = 1_024
-MAX_BODIES = 64
+MAX_BODIES = 128
 MAX_BYTES = 64 * 2**20
 MAX_STORED_REPLIES = 8_192
 MAX_MODEL_CHARS = 512
 _LARGEST_OUTPUT_TOKENS = 128_000
+_MARKED_ITEMS = 4
 
 _CACHE_MARKER = re.compile(rb'"cache_control"\s*:\s*\{')
 _LONG_LIFETIME = re.compile(rb'"ttl"\s*:\s*"\d+h"')
@@ -43,8 +45,17 @@ class _Memory:
     pending: Pending
     setup_hash: int = 0
     cache: int = 0
-    """An index into `_CACHES`, for the markers in the history."""
+    """An index into `_CACHES`, for the markers in a stored history."""
     conversation: Conversation | None = None
+
+
+class _Start(NamedTuple):
+    """The bytes of a remembered request's history, with which a later one may begin."""
+
+    root: int
+    history: memoryview
+    memory: _Memory
+    cache: int
 
 
 # History that a provider holds can be continued from any run, by the id of its last reply.
@@ -58,17 +69,20 @@ class Conversations:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._requests: Recent[_Memory] = Recent(MAX_REQUESTS, MAX_BYTES)
-        self._bodies: Recent[tuple[int, memoryview, _Memory]] = Recent(MAX_BODIES, MAX_BYTES)
+        self._bodies: Recent[_Start] = Recent(MAX_BODIES, MAX_BYTES)
 
-    def read(self, api: Api, body: bytes, host: str, path: str) -> Request:
+    def read(self, api: Api, body: bytes, host: str, path: str, port: int | None = None) -> Request:
         """Raises `Unreadable` unless the body is a JSON object that names a model."""
         path = path.partition("?")[0].rstrip("/")
         try:
             if api is Api.EMBEDDINGS:
-                return _read_embeddings(body, host, path)
-            return self._read(api, body, host.lower(), path)
+                request = _read_embeddings(body, host, path)
+            else:
+                request = self._read(api, body, host.lower(), path)
         except RecursionError:
             raise Unreadable(TOO_DEEP) from None
+        request.port = port
+        return request
 
     def answered(self, request: Request, reply: Reply) -> None:
         """Learn from a whole reply how large its request really was."""
@@ -90,7 +104,7 @@ class Conversations:
         body, known = self._parse(raw, key, hash((api, host)))
         model = _model(body.fields, path)
         root, stored = _root(api, host, body.fields)
-        links = [known.link if known else root]
+        links = [known.memory.link if known else root]
         for item in body.items:
             links.append(hash((links[-1], fingerprint(item))))
         earlier, start = self._longest_known(links, known)
@@ -114,10 +128,14 @@ class Conversations:
             before = replace(earlier.bound) if earlier else None
         steps, pending = follow(earlier.pending if earlier else Pending(), dialect(api).events(items))
         carried = known or stored
-        cache = max(_cache(body.history[body.skipped :]), carried.cache if carried else 0)
-        memory = _Memory(links[-1], bound(before, new, setup, body.fields, host), pending, setup_hash, cache)
+        marked = _cache(body.history[body.skipped :])
+        cache = max(marked, carried.cache if carried else 0)
+        memory = _Memory(links[-1], bound(before, new, setup, body.fields, host), pending, setup_hash)
 
-        conversation, extends = self._remember(memory, earlier, repeat, body, root)
+        conversation, extends = self._remember(memory, earlier, repeat)
+        if conversation.tip == memory.link and body.history and not _stored_id(body.fields):
+            unmarked = self._before_markers(body, links, known, root) if marked else None
+            self._keep(conversation, [unmarked, _Start(root, body.history, memory, cache)], len(raw))
         if earlier and not extends:
             steps = _all_steps(api, body, stored)
         request = _request(api, model, host, path, body, memory.bound)
@@ -125,36 +143,50 @@ class Conversations:
         request.cache = _CACHES[max(cache, _cache(around))]
         return request
 
-    def _parse(self, raw: bytes, key: str, root: int) -> tuple[Body, _Memory | None]:
+    def _parse(self, raw: bytes, key: str, root: int) -> tuple[Body, _Start | None]:
         """The body, and the remembered request whose history was skipped in parsing it."""
         opening = find_opening(raw, key)
         if opening is None:
             return parse_whole(raw, key), None
         with self._lock:
             bodies = self._bodies.newest_first()
-        for its_root, history, memory in bodies:
+        for known in bodies:
+            history = known.history
             # The ends tell apart, at once, histories that share a long start.
             end = history[-256:]
             if (
-                its_root == root
+                known.root == root
                 and raw.startswith(end, opening.start + len(history) - len(end))
                 and raw.startswith(history, opening.start)
                 and (body := split(raw, opening, len(history)))
                 and not _stored_id(body.fields)
             ):
-                return body, memory
+                return body, known
         return split(raw, opening) or parse_whole(raw, key), None
 
-    def _longest_known(self, links: list[int], known: _Memory | None) -> tuple[_Memory | None, int]:
+    def _longest_known(self, links: list[int], known: _Start | None) -> tuple[_Memory | None, int]:
         with self._lock:
             for count in range(len(links) - 1, 0, -1):
                 if memory := self._requests.get(links[count]):
                     return memory, count
-        return known, 0
+            return (self._requests.get(links[0]) or known.memory) if known else None, 0
 
-    def _remember(
-        self, memory: _Memory, earlier: _Memory | None, repeat: bool, body: Body, root: int
-    ) -> tuple[Conversation, bool]:
+    def _before_markers(self, body: Body, links: list[int], known: _Start | None, root: int) -> _Start | None:
+        memory, count = self._longest_known(links[:-_MARKED_ITEMS] or links[:1], known)
+        if memory is None:
+            return None
+        history = body.history_through(count)
+        return _Start(
+            root, history, memory, max(_cache(history[body.skipped :]), known.cache if known else 0)
+        )
+
+    def _keep(self, conversation: Conversation, starts: list[_Start | None], size_bytes: int) -> None:
+        with self._lock:
+            for slot, start in enumerate(starts):
+                if start:
+                    self._bodies.put((conversation, slot), start, size_bytes)
+
+    def _remember(self, memory: _Memory, earlier: _Memory | None, repeat: bool) -> tuple[Conversation, bool]:
         """The request's conversation, and whether that has seen the steps up to `earlier`."""
         with self._lock:
             ours = self._requests.get(earlier.link) if earlier else None
@@ -168,8 +200,6 @@ class Conversations:
                 conversation.tip = memory.link
             memory.conversation = conversation
             self._requests.put(memory.link, memory, memory.pending.size)
-            if conversation.tip == memory.link and body.history:
-                self._bodies.put(conversation, (root, body.history, memory), len(body.raw))
         return conversation, extends
 
 
@@ -181,7 +211,7 @@ def _request(api: Api, model: str, host: str, path: str, body: Body, known: Boun
         host=host,
         path=path,
         time=time.time(),
-        input_tokens=known.tokens + MARGIN_TOKENS,
+        input_tokens=known.tokens_with_margin,
         unbounded=survey.unbounded or known.doubt,
         audio_input=survey.audio,
         searches=survey.searches,

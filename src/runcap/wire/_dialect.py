@@ -44,6 +44,9 @@ class Stream(ABC):
     @abstractmethod
     def add(self, event: Json) -> None: ...
 
+    def close(self) -> None:  # noqa: B027
+        """Take note of `[DONE]`, which ends only a Chat stream."""
+
     @abstractmethod
     def body(self) -> Json:
         """The reply so far, as the non-streaming API would have returned it."""

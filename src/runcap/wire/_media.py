@@ -10,6 +10,8 @@ TILED_MINI_IMAGE_TOKENS = 48_200
 FULL_SIZE_IMAGE_TOKENS = 36_100
 SCALED_IMAGE_TOKENS = 5_000
 """The most among models that scale or tile an image, whatever its size."""
+GENERATED_IMAGE_TOKENS = 6_300
+"""What gpt-image-1 writes for its largest and finest image. Stands in where a reply gives no count."""
 PDF_PAGE_TOKENS = 3_000 + CLAUDE_IMAGE_TOKENS
 
 _HEADER_CHARS = 200_000

@@ -9,8 +9,9 @@ from runcap.wire._json import Json, as_text, count_at, parse_object
 from runcap.wire._request import Request
 from runcap.wire._values import Api, Ending, ProviderError, Reply, Usage
 
-_EVENT_END = re.compile(rb"\n(?:\r\n?+|\n)|\r(?:\r\n?+)")
-_COMMENT_LINES = re.compile(rb"(?::[^\r\n]*+\r?\n)+")
+# A carriage return ends an event only once the next byte shows that no line feed belongs to it.
+_EVENT_END = re.compile(rb"\n\n|[\r\n]\r(?:\n|(?=[^\n]))")
+_IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]*+)?(?:\r?\n|\r(?=[^\n])))*+")
 _DONE = b"[DONE]"
 
 
@@ -46,17 +47,17 @@ class Meter:
         if self._stream is None:
             self._body += chunk
             return b""
-        passed, kept, start = [], [], 0
+        passed, start = [], 0
         for end in [found.end() for found in _EVENT_END.finditer(held, searched)]:
             event = bytes(held[start:end])
+            shown = self._read_event(event)
+            if self.done:
+                break
+            passed.append(event if shown else _idle_lines(event, 0))
             start = end
-            if self._read_event(event):
-                (kept if self.done else passed).append(event)
         # A keep-alive comment need not be followed by an empty line.
-        if not self.done and (comments := _COMMENT_LINES.match(held, start)):
-            passed.append(bytes(comments[0]))
-            start = comments.end()
-        held[:start] = b"".join(kept)
+        passed.append(_idle_lines(held, start))
+        del held[: start + len(passed[-1])]
         return b"".join(passed)
 
     def rest(self) -> bytes:
@@ -88,7 +89,7 @@ class Meter:
         if not data or self._stream is None:
             return True
         if data.rstrip() == _DONE:
-            self._stream.ended |= self._api is Api.CHAT
+            self._stream.close()
             self.done |= self._stream.ended
             return True
         payload = parse_object(data)
@@ -106,7 +107,8 @@ class Meter:
     def _read_stream(self) -> Reply:
         assert self._stream is not None
         # Some servers close the stream without the empty line that ends its last event.
-        ended = self._stream.ended or (self._api is Api.CHAT and _fields(bytes(self._held))[1] == _DONE)
+        if not self.done and self._is_terminal(last := bytes(self._held)):
+            self._read_event(last)
         reply = dialect(self._api).read(self._stream.body())
         error = self._error or reply.error or failure(self.status, reply.body)
         calls = tuple(
@@ -114,7 +116,15 @@ class Meter:
             for call in reply.tool_calls
         )
         usage = reply.usage if self._stream.usage_is_final else None
-        return _judged(replace(reply, whole=ended, usage=usage, tool_calls=calls), error)
+        return _judged(replace(reply, whole=self._stream.ended, usage=usage, tool_calls=calls), error)
+
+    def _is_terminal(self, event: bytes) -> bool:
+        data, trial = _fields(event)[1], dialect(self._api).stream()
+        if data.rstrip() == _DONE:
+            trial.close()
+        else:
+            trial.add(parse_object(data) or {})
+        return trial.ended
 
     def _read_body(self) -> Reply:
         body = parse_object(self._body)
@@ -141,6 +151,12 @@ def _judged(reply: Reply, error: ProviderError | None) -> Reply:
 def _read_embeddings(body: Json) -> Reply:
     tokens = count_at(body, "usage", "prompt_tokens") or count_at(body, "usage", "total_tokens")
     return Reply(whole="data" in body, usage=Usage(input_tokens=tokens), ending=Ending.DONE, body=body)
+
+
+def _idle_lines(data: bytes | bytearray, start: int) -> bytes:
+    """The comments and empty lines at this place."""
+    found = _IDLE_LINES.match(data, start)
+    return bytes(found[0]) if found else b""
 
 
 def _fields(event: bytes) -> tuple[bytes, bytes]:

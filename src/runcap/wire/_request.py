@@ -32,6 +32,7 @@ class Request:
     api: Api
     model: str
     host: str
+    port: int | None = None
     path: str
     time: float
     """When it was read. Prices can depend on the date and the hour."""

@@ -15,6 +15,7 @@ from runcap.wire._dialect import (
 )
 from runcap.wire._failures import failure
 from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text, parse_arguments
+from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._schemas import openai_format
 from runcap.wire._steps import Event, Heard, Returned, Said, content_text
 from runcap.wire._values import Ending, Reply, Tokens, ToolAnswer, ToolCall, ToolSpec, Usage
@@ -26,6 +27,7 @@ _ENDINGS = {
     "max_messages": Ending.CONTINUE,
     "steered": Ending.CONTINUE,
     "cancelled": Ending.DISCARD,
+    "reasoning_deadline_exceeded": Ending.DISCARD,
 }
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 _GENERATED = ("text.delta", "arguments.delta", "input.delta", "refusal.delta", "code.delta")
@@ -157,7 +159,8 @@ def _usage(body: Json, items: list[Json]) -> Usage | None:
         searches = sum(action.get("type", "search") == "search" for action in actions)
     images = Tokens(
         input_tokens=count_at(tools, "image_gen", "input_tokens"),
-        output_tokens=count_at(tools, "image_gen", "output_tokens"),
+        output_tokens=count_at(tools, "image_gen", "output_tokens")
+        or GENERATED_IMAGE_TOKENS * sum(item.get("type") == "image_generation_call" for item in items),
     )
     return Usage(
         input_tokens=count_at(usage, "input_tokens"),

@@ -15,6 +15,7 @@ from runcap.wire._models import searches_by_itself
 HIDDEN_PROMPT_TOKENS = 1_000
 """The instructions that a provider adds for a feature, such as tools or citations."""
 DEFAULT_SEARCHES = 10
+DEFAULT_IMAGE_MODEL = "gpt-image-1"
 
 # Tools that the client runs, and the tokens of the definitions that the provider fills in.
 _CLIENT_TOOLS = {
@@ -76,6 +77,7 @@ class Survey:
     expansions: int = 0
     """References to deferred tools, each of which the provider replaces with a definition."""
     largest_tool_tokens: int = 0
+    images: int = 0
     stored_ids: set[str] = field(default_factory=set)
     """Items given by id alone. Sums leave these out: they are judged when they are new."""
 
@@ -90,6 +92,7 @@ class Survey:
             self.image_model or other.image_model,
             self.expansions + other.expansions,
             max(self.largest_tool_tokens, other.largest_tool_tokens),
+            self.images + other.images,
         )
 
 
@@ -117,9 +120,10 @@ def survey_settings(fields: Json, model: str, host: str) -> Survey:
         survey.unbounded = "its reasoning mode does work that the output cap may not limit"
     if isinstance(fields.get("modalities"), list) and "image" in fields["modalities"]:
         survey.unbounded = "it asks for images"
-    survey.models += tuple(
-        filter(None, (as_text(one.get("model")) for one in as_dicts(fields.get("fallbacks"))))
-    )
+    others = [one.get("model") for one in as_dicts(fields.get("fallbacks"))]
+    if isinstance(fields.get("models"), list):
+        others += fields["models"]
+    survey.models += tuple(filter(None, map(as_text, others)))
     return survey
 
 
@@ -152,7 +156,7 @@ def _visit_tools(survey: Survey, tools: object) -> None:
             if "web_search" in kind or kind == "file_search":
                 survey.searches += as_count(tool.get("max_uses")) or DEFAULT_SEARCHES
             elif kind == "image_generation":
-                survey.image_model = as_text(tool.get("model")) or None
+                survey.image_model = as_text(tool.get("model")) or DEFAULT_IMAGE_MODEL
             elif kind == "advisor" and (model := as_text(tool.get("model"))):
                 survey.models += (model,)
 
@@ -209,6 +213,7 @@ def _visit_media(survey: Survey, kind: str, block: Json, model: str, host: str) 
         survey.audio = True
     elif kind in _IMAGES and (data.startswith("data:image/") or not data.startswith("data:")):
         survey.tokens += _media.image_tokens(data, model, host)
+        survey.images += 1
     else:
         survey.tokens += _media.document_tokens(data)
         survey.hidden = "it holds a PDF or another file, whose size in tokens its bytes do not show"
