@@ -39,6 +39,7 @@ _FAILURE = re.compile(
 )
 _MISS = re.compile(
     r"""\b(?:no|0)\ (?:\w+\ )?(?:result|match|hit|record|row|such|found) | \bnothing\b | \b404\b | \[\]
+      | \bno\ \w+\ (?:with|named|called|exists)\b
       | (?:not|n't)[\ _](?:be\ )?(?:found|find|exist) | ^\W*(?:null|none)?\W*$""",
     re.VERBOSE,
 )
@@ -50,6 +51,7 @@ class Answer:
     def __init__(self, result: str, is_error: bool | None) -> None:
         self.chars = len(result)
         self.is_error = bool(is_error)
+        self.is_blank = not is_error and not result[:OPENING_CHARS].strip()
         self._raw = zlib.crc32(result.encode("utf-8", "surrogatepass")), len(result)
         self._middle = 0
         if len(result) > 2 * EDGE_CHARS:

@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterator
 from enum import Enum, auto
 from functools import cached_property
+from itertools import groupby
 
 from runcap.loops._text import DIGIT, WORD, digest, overlap
 from runcap.loops._values import Call
 
 # Longer arguments are content, such as a file, where a small change is an edit and not a rewording.
-QUERY_CHARS = 500
+QUERY_CHARS = 1000
 SAMPLE_CHARS = 2000
 SAMPLE_FIELDS = 64
 
@@ -28,8 +29,10 @@ class Relation(Enum):
     """Equal but for case, spacing and the order of arguments."""
     REWORDED = auto()
     """The same terms, with some added, dropped or moved."""
+    REPHRASED = auto()
+    """Many terms kept, in a sentence of another shape."""
     VARIED = auto()
-    """Many terms kept, and some replaced."""
+    """The same sentence, with some terms replaced."""
     REVISED = auto()
     """Long content, most of it unchanged."""
     NEXT_ITEM = auto()
@@ -60,12 +63,16 @@ class Ask:
         return fields
 
     @cached_property
+    def _sequence(self) -> list[str]:
+        return [term for terms in self._fields.values() for term in terms]
+
+    @cached_property
     def terms(self) -> frozenset[str]:
-        return frozenset().union(*self._fields.values())
+        return frozenset(self._sequence)
 
     @cached_property
     def _numbers(self) -> list[str]:
-        return [term for terms in self._fields.values() for term in terms if DIGIT.search(term)]
+        return list(filter(DIGIT.search, self._sequence))
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -76,20 +83,23 @@ class Ask:
         """How this call relates to an earlier call of the same tool."""
         if self.key == earlier.key:
             return Relation.SAME
-        if self._swaps_a_field(earlier):
+        swaps_a_number = len(self._numbers) == len(earlier._numbers) and self._numbers != earlier._numbers
+        if swaps_a_number or self._swaps_a_field(earlier):
             return Relation.NEXT_ITEM
         shared = overlap(self.terms, earlier.terms)
         if not (self._is_query and earlier._is_query):
             return Relation.REVISED if shared > 0.7 else Relation.UNRELATED
-        if len(self._numbers) == len(earlier._numbers) and self._numbers != earlier._numbers:
-            return Relation.NEXT_ITEM
         if self.terms <= earlier.terms or self.terms >= earlier.terms:
             return Relation.REWORDED if shared >= 0.3 else Relation.UNRELATED
-        return Relation.VARIED if shared >= 0.4 else Relation.UNRELATED
+        if shared < 0.4:
+            return Relation.UNRELATED
+        if len(self._sequence) != len(earlier._sequence) and self._shape(earlier) != earlier._shape(self):
+            return Relation.REPHRASED
+        return Relation.VARIED
 
-    def breaks_template(self, last: "Ask", before_last: "Ask") -> bool:
-        """Whether this drops a term that the two calls before it shared. A batch keeps its template."""
-        return not last.terms & before_last.terms <= self.terms
+    def _shape(self, other: "Ask") -> list[str]:
+        """The terms that both calls use, with a blank for each stretch that only this one does."""
+        return [term for term, _ in groupby(term if term in other.terms else "" for term in self._sequence)]
 
     def _swaps_a_field(self, earlier: "Ask") -> bool:
         return any(

@@ -27,7 +27,7 @@ class Kind(Enum):
     REFUSED = auto()
     """Another call, the same failure, and nothing new between them."""
     NEUTRAL = auto()
-    """No evidence either way: a poll, or a twin of a call in the same turn."""
+    """No evidence either way: a poll, a first failure, or a twin of a call in the same turn."""
 
 
 @dataclass(slots=True)
@@ -45,7 +45,20 @@ class Step:
     """How many variations on one request, in a row for this tool, have failed alike."""
     polls: int = 1
     """How many polls in a row have brought no change."""
+    gap: int = 0
+    """How many steps ago this very call last had this answer."""
+    is_routine: bool = False
+    """Whether it is a receipt, or comes round at a steady beat, with new work between."""
     ran_at: float | None = None
+
+    @property
+    def is_old_ground(self) -> bool:
+        return self.kind not in (Kind.NEW, Kind.NEUTRAL) and not self.is_routine
+
+    @property
+    def is_setback(self) -> bool:
+        """Whether it failed, said that it found nothing, or added little to what was known."""
+        return self.kind is not Kind.NEW or (_is_fruitless(self) and not self.answer.is_blank)
 
 
 class History:
@@ -69,7 +82,8 @@ class History:
         step = Step(ask, answer, self.count, turn, ground=self.count)
         twin = self.last_of(ask)
         if twin and answer.equals(twin.answer):
-            step.times = twin.times + 1
+            step.times, step.gap = twin.times + 1, step.index - twin.index
+            step.is_routine = not self.is_idle(twin) and (answer.is_receipt or step.gap == twin.gap)
         # The model has not seen the results of its own turn, so it cannot be ignoring them.
         if twin and twin.turn == turn and step.times > 1:
             step.kind, step.ground = Kind.NEUTRAL, twin.ground
@@ -79,8 +93,12 @@ class History:
         step.attempts = self._attempts(step, alike)
         if old := next((old for old, relation in alike if _repeats(step, old, relation)), None):
             step.kind, step.ground = Kind.IDLE if self.is_idle(old) else Kind.RETURN, old.ground
+        elif twin and twin.index < step.index - 1:
+            step.kind = Kind.NEW  # Other work has changed this call's answer.
         elif old := _same_refusal(step, known[:ALIKE_STEPS]):
             step.kind, step.ground = Kind.REFUSED if self.is_idle(old) else Kind.RETURN, old.ground
+        elif answer.failure is not None and twin is None:
+            step.kind = Kind.NEUTRAL
         elif twin is None and _is_similar(step, alike):
             step.kind = Kind.SIMILAR
         return step
@@ -109,7 +127,7 @@ class History:
                     return last.attempts + 1
             elif relation is Relation.VARIED and refused and _fails_alike(step, old):
                 return last.attempts + 1
-        return last.attempts if refused else 1
+        return last.attempts if step.answer.failure is not None else 1
 
 
 def _relations(step: Step, earlier: list[Step]) -> list[tuple[Step, Relation]]:
@@ -121,12 +139,11 @@ def _relations(step: Step, earlier: list[Step]) -> list[tuple[Step, Relation]]:
             found.append((old, Relation.SAME))
         elif age < ALIKE_STEPS and not in_batch:
             relation = ask.relation(old.ask)
-            if age == 0:
-                # Page 3 follows page 2. That it also extends the call for the first page is no rewording.
-                in_batch = relation is Relation.NEXT_ITEM
-                varied = relation is Relation.VARIED and len(earlier) > 1 and _is_fruitless(step)
-                if varied and ask.breaks_template(old.ask, earlier[1].ask):
-                    relation = Relation.REWORDED
+            # Page 3 follows page 2. That it also extends the call for the first page is no rewording.
+            in_batch = age == 0 and relation is Relation.NEXT_ITEM
+            # Many commands succeed in silence, so silence is too little to go on here.
+            if relation is Relation.REPHRASED and _is_fruitless(step) and not step.answer.is_blank:
+                relation = Relation.REWORDED
             found.append((old, relation))
     return found
 
@@ -160,7 +177,7 @@ def _same_refusal(step: Step, known: list[Step]) -> Step | None:
 
 def _is_similar(step: Step, alike: list[tuple[Step, Relation]]) -> bool:
     return step.answer.failure is None and any(
-        relation in (Relation.REWORDED, Relation.REVISED)
+        relation in (Relation.REWORDED, Relation.REPHRASED, Relation.REVISED)
         and not step.answer.equals(old.answer)
         and step.answer.resembles(old.answer)
         for old, relation in alike

@@ -16,7 +16,8 @@ POLL_FIRST_GAP_SECONDS = 1.0
 POLL_GAP_GROWTH = 1.5
 POLL_LONGEST_GAP_SECONDS = 30.0
 STALE_TURNS = 4
-STALL_WINDOW_STEPS = 32
+TURN_CALLS = 32
+STALL_WINDOW_STEPS = 48
 
 INSTEAD = "Use the result that you have, try a different approach, or answer now and say what is missing."
 
@@ -31,7 +32,7 @@ class Thresholds:
     """Variations on one request that fail alike."""
     refusals: int = 9
     """Calls in a row, whatever their arguments, that fail alike."""
-    stall: int = 12
+    stall: int = 10
     """Steps over old ground among the last STALL_WINDOW_STEPS."""
 
 
@@ -43,16 +44,20 @@ class Progress(Detector):
         self._talk = Talk()
         self._stale_turns = 0
         self._turn = 0
+        self._turn_start = 0
         self._answered = False
         self._asked_new = False
         self._time: float | None = None
         self._last_pause = -1
         self._waits: dict[bytes, float] = {}
-        self._warned: dict[bytes, float | None] = {}
+        self._warned_turn: int | None = None
 
     def before(self, call: Call) -> Verdict:
-        if self._answered:
+        # Calls asked for at one moment are one turn. The bound is for a clock that stands still.
+        together = call.time is not None and call.time == self._time
+        if self._answered and not (together and self._history.count - self._turn_start < TURN_CALLS):
             self._turn += 1
+            self._turn_start = self._history.count
             self._answered = self._asked_new = False
         if self._paused(call.time):
             self._last_pause = self._history.count
@@ -68,10 +73,10 @@ class Progress(Detector):
             return ALLOW
         # The call would get the same answer again, so judge it as if it had.
         step = self._history.read(ask, twin.answer, self._turn)
-        verdict = self._climb(step, call.time)
-        if verdict is None:
-            return ALLOW
-        self._history.add(step)
+        verdict = self._judge(step)
+        if verdict.action != "allow":
+            self._answered = True
+            self._history.add(step)
         return verdict
 
     def after(self, call: Call, result: str, is_error: bool | None) -> Verdict:
@@ -81,12 +86,9 @@ class Progress(Detector):
         twin = self._history.last_of(step.ask)
         if twin and self._is_poll(call, twin):
             verdict = self._count_poll(step, twin)
-        elif not self._can_block and step.times > 2 and (rung := self._climb(step, None)):
-            # Nothing can be blocked here, so the first rung passes in silence.
-            verdict = rung if rung.action == "stop" else ALLOW
-        else:
-            evidence = self._evidence(step)
-            verdict = Verdict("stop", evidence) if evidence else ALLOW
+        elif (verdict := self._judge(step)).action == "block":
+            # It is too late to block, so this rung of the ladder passes in silence.
+            verdict = ALLOW
         self._history.add(step)
         if self._history.last_new == step.index:
             self.note_work()
@@ -111,34 +113,33 @@ class Progress(Detector):
 
     def note_work(self) -> None:
         """Something new has happened, which forgives an earlier block and earlier small talk."""
-        self._warned.clear()
+        self._warned_turn = None
         self._stale_turns = 0
 
-    def _climb(self, step: Step, time: float | None) -> Verdict | None:
-        """The ladder for a call whose answer is known: block once, and stop if the run goes on repeating."""
-        if step.kind is not Kind.IDLE:
-            return None
-        tool, key = step.ask.tool, step.ask.key
-        if [old.ask.key for old in self._history.recent(2)] == [key, key]:
-            evidence = f"{tool} returned the same result twice in a row for these arguments."
-        elif not (evidence := self._evidence(step)):
-            return None
-        # Calls asked for at one moment are one turn: the model has not yet seen the first block.
-        if key in self._warned or any(time is None or time != at for at in self._warned.values()):
+    def _judge(self, step: Step) -> Verdict:
+        """The ladder. A plain repeat is blocked first; the slower patterns are evidence enough to stop."""
+        if step.times < 3 or any(old.ask.key != step.ask.key for old in self._history.recent(2)):
+            evidence = self._evidence(step)
+            return Verdict("stop", evidence) if evidence else ALLOW
+        evidence = f"{step.ask.tool} returned the same result twice in a row for these arguments."
+        if self._warned_turn is not None and self._warned_turn < self._turn:
             return Verdict("stop", f"{evidence} The model kept asking for it.")
-        self._warned[key] = time
+        self._warned_turn = self._turn
         return Verdict("block", f"{evidence} This call was not run. {INSTEAD}")
 
     def _evidence(self, step: Step) -> str:
         """Why the run is stuck as of this step, or nothing."""
         limits, tool = self._limits, step.ask.tool
-        if step.attempts >= limits.attempts:
+        setbacks = sum(old.is_setback for old in self._history.recent(limits.attempts - 1))
+        # A run that was getting nowhere just before these attempts is given one fewer.
+        if step.attempts >= limits.attempts - (setbacks == limits.attempts - 1):
             outcome = "found nothing" if step.answer.is_miss else "failed in the same way"
             return f"{step.attempts} attempts at much the same call to {tool} {outcome}."
         if step.kind in (Kind.NEW, Kind.SIMILAR, Kind.NEUTRAL):
             return ""
         streak = [old for old in [step, *self._history.since_new()] if old.kind is not Kind.NEUTRAL]
         kinds = Counter(old.kind for old in streak)
+        # The first failure is not in the streak, hence the one more.
         if step.kind is Kind.REFUSED and kinds[Kind.REFUSED] + kinds[Kind.IDLE] + 1 >= limits.refusals:
             return f"{len(streak) + 1} calls in a row failed in the same way, whatever their arguments."
         if (
@@ -147,11 +148,14 @@ class Progress(Detector):
             and kinds[Kind.IDLE] >= limits.circling - 1
         ):
             tools = ", ".join(sorted({old.ask.tool for old in streak})[:5])
-            return f"The last {len(streak)} calls ({tools}) repeated or reworded earlier ones and brought nothing new."
+            return (
+                f"{len(streak)} calls ({tools}) repeated or reworded earlier ones, with nothing new between."
+            )
         window = [step, *self._history.recent(STALL_WINDOW_STEPS - 1)]
-        grounds = Counter(old.ground for old in window if old.kind not in (Kind.NEW, Kind.NEUTRAL))
+        grounds = Counter(old.ground for old in window if old.is_old_ground)
         # Each ground counts twice at most, so coming back to one listing or one test never adds up.
-        if grounds[step.ground] >= 2 and sum(min(2, count) for count in grounds.values()) >= limits.stall:
+        stalled = sum(min(2, count) for count in grounds.values()) >= limits.stall
+        if stalled and step.is_old_ground and grounds[step.ground] >= 2:
             return (
                 f"{grounds.total()} of the last {len(window)} calls went over old ground, "
                 f"and {tool} has had the same outcome yet again."
