@@ -1,1 +1,68 @@
-"""Hard ceilings for LLM agents."""
+"""Hard ceilings for LLM agents: no endless loops, no overspending, no lost work."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from runcap._budget import Budget
+from runcap._errors import AlreadyRunning, KeyConflict, RuncapError, Stopped, ToolError, UsageError
+
+if TYPE_CHECKING:
+    from runcap._call import Call
+    from runcap.agent import Agent, Event, Result, ToolResult, complete_text
+    from runcap.loops import Strict
+    from runcap.runs import stop
+    from runcap.tools import Context, tool
+    from runcap.tools._browser import browser_tool
+    from runcap.tools._mcp import mcp_tools
+    from runcap.transport import Run, cap, guard
+
+__all__ = [
+    "Agent",
+    "AlreadyRunning",
+    "Budget",
+    "Call",
+    "Context",
+    "Event",
+    "KeyConflict",
+    "Result",
+    "Run",
+    "RuncapError",
+    "Stopped",
+    "Strict",
+    "ToolError",
+    "ToolResult",
+    "UsageError",
+    "browser_tool",
+    "cap",
+    "complete_text",
+    "guard",
+    "mcp_tools",
+    "stop",
+    "tool",
+]
+
+# Loaded on first use, so that importing runcap loads no SDK, price table, server or engine.
+_HOMES = {
+    "_call": ["Call"],
+    "agent": ["Agent", "Event", "Result", "ToolResult", "complete_text"],
+    "loops": ["Strict"],
+    "runs": ["stop"],
+    "tools": ["Context", "tool"],
+    "tools._browser": ["browser_tool"],
+    "tools._mcp": ["mcp_tools"],
+    "transport": ["Run", "cap", "guard"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return importlib.import_module("runcap.testing")
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"runcap.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'runcap' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

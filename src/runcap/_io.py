@@ -8,9 +8,12 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator
+from functools import cache
+from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -54,7 +57,7 @@ class _Sync:
         return await work
 
     def start(self, call: Callable[[], Any], is_async: bool, context: contextvars.Context) -> Job:
-        return _OwnLoop(call, context) if is_async else _Thread(call, context)
+        return _start_async(call, context) if is_async else _Thread(call, context)
 
     async def wait(self, jobs: Collection[Any], seconds: float) -> None:
         concurrent.futures.wait(jobs, seconds, concurrent.futures.FIRST_COMPLETED)
@@ -108,26 +111,40 @@ class _Thread(concurrent.futures.Future[Any]):
     def _run(self, call: Callable[[], Any]) -> None:
         try:
             self.set_result(call())
+        except StopIteration as error:  # no asyncio future can carry one
+            self.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
         except BaseException as error:
             self.set_exception(error)
 
 
-class _OwnLoop(_Thread):
-    """An async call of a sync caller, on an event loop of its own. Unlike a thread, it can be cancelled."""
+_inside_shared_loop = contextvars.ContextVar("runcap_inside_shared_loop", default=False)
 
-    def __init__(self, call: Callable[[], Awaitable[Any]], context: contextvars.Context) -> None:
-        self._task: asyncio.Task[Any] | None = None
-        super().__init__(lambda: asyncio.run(self._main(call)), context)
 
-    async def _main(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        self._task = asyncio.current_task()
-        return await call()
+def _start_async(call: Callable[[], Awaitable[Any]], context: contextvars.Context) -> Job:
+    """An async call of a sync caller. All share one event loop, since their clients are tied to theirs."""
+    if context.get(_inside_shared_loop):  # that loop may be blocked, waiting for us
+        return _Thread(lambda: asyncio.run(_awaited(call)), context)
+    context.run(_inside_shared_loop.set, True)
+    with _starting:
+        loop = _shared_loop(os.getpid())
+    return context.run(asyncio.run_coroutine_threadsafe, _awaited(call), loop)
 
-    def cancel(self) -> bool:
-        if self._task:
-            with contextlib.suppress(RuntimeError):  # its loop has just closed
-                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
-        return False
+
+_starting = threading.Lock()
+
+
+@cache
+def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            # A task that raises one of these ends `run_forever`; its caller gets it all the same.
+            with contextlib.suppress(KeyboardInterrupt, SystemExit):
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="runcap-async-tools", daemon=True).start()
+    return loop
 
 
 def finish(work: Awaitable[T]) -> T:
@@ -150,3 +167,10 @@ def iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
             yield item
     finally:
         finish(items.aclose())
+
+
+async def on_threads(items: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+    """The same from async code: each wait happens on a thread, which cancellation abandons."""
+    blocking = iterate(items)
+    while more := await ASYNC.start(lambda: list(islice(blocking, 1)), False, contextvars.copy_context()):  # type: ignore[misc]
+        yield more[0]

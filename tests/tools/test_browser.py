@@ -12,10 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from runcap._errors import ToolError, UsageError
+from runcap import ToolError, UsageError, browser_tool
 from runcap.demo._shop_site import serve_shop
-from runcap.tools._browser import browser_tool
-from runcap.tools._tool import BadArguments, Context, as_tools
+from runcap.tools import Context, as_tools
+from runcap.tools._arguments import BadArguments
 
 CONTEXT = Context("run-1", "call-1", None)
 
@@ -345,7 +345,7 @@ def test_closing_ends_a_visit_in_flight(outsider):
 
 def test_a_program_that_never_closes_it_exits_quietly_and_leaves_no_process(site):
     program = (
-        "import sys; from runcap.tools._browser import browser_tool\n"
+        "import sys; from runcap import browser_tool\n"
         "visit = browser_tool(sys.argv[1]); print(len(visit(sys.argv[1])), flush=True); input()"
     )
     command = [sys.executable, "-W", "error", "-c", program, site.add("/plain", "Plain.")]

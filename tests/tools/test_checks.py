@@ -2,8 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runcap._errors import UsageError
-from runcap.agent._checks import complete_text
+from runcap import UsageError, complete_text
 
 
 def verdict(text, min_chars=0):

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from runcap._errors import ToolError, UsageError
-from runcap.tools._mcp import mcp_tools
-from runcap.tools._tool import BadArguments, Context, as_tools
+from runcap import ToolError, UsageError, mcp_tools
+from runcap.tools import Context, as_tools
+from runcap.tools._arguments import BadArguments
 
 CONTEXT = Context("run-1", "call-1", None)
 SERVER = [sys.executable, Path(__file__).with_name("mcp_server.py")]
@@ -149,7 +149,7 @@ def test_async_with_starts_a_command_with_its_own_surroundings_and_ends_it(tmp_p
 def test_without_with_it_survives_a_fork_and_closes_quietly_at_exit():
     program = """
 import asyncio, os, sys
-from runcap.tools._mcp import mcp_tools
+from runcap import mcp_tools
 (tool,) = [one for one in mcp_tools(sys.argv[1:]) if one.name == "pid"]
 def show():
     print(asyncio.run(tool.bind({}, None)()), flush=True)

@@ -13,8 +13,9 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from runcap._errors import ToolError, UsageError
-from runcap.tools._tool import BadArguments, Context, as_tools, tool
+from runcap import ToolError, UsageError
+from runcap.tools import Context, as_tools, tool
+from runcap.tools._arguments import BadArguments
 
 CONTEXT = Context("run-1", "call-1", {"user": "u1"})
 

@@ -18,7 +18,7 @@ from runcap.gate._hold import Claim, hold
 from runcap.loops import Call, detector
 from runcap.pricing import Pricer, Quote
 from runcap.runs import LiveRun
-from runcap.wire import Api, Conversations, Request, Turn, Unmetered, Unreadable, route
+from runcap.wire import Api, Conversations, Reply, Request, Turn, Unmetered, Unreadable, Usage, route
 
 WEBSOCKET = "websocket"
 LARGEST_OUTPUT_TOKENS = 128_000
@@ -35,6 +35,14 @@ class Target(NamedTuple):
     path: str
 
 
+class Counted(NamedTuple):
+    """A request that was answered before this process took its run up."""
+
+    body: bytes
+    input_tokens: int
+    output_tokens: int
+
+
 @dataclass
 class Terms:
     """What an `Agent` tells the gate about its next call, and where it finds the attempt afterwards."""
@@ -43,6 +51,8 @@ class Terms:
     floor: int = 0
     cached_tokens: int = 0
     """How much of the last call's prompt is expected to be read from the cache."""
+    earlier: Counted | None = None
+    """Without it, a resumed history would be quoted by its bytes, at several times its cost."""
     attempt: Attempt | None = None
 
 
@@ -77,6 +87,10 @@ async def admit(
     memory: _Memory = run.memory or _Memory(Pricer(run.settings))
     run.memory = memory
     try:
+        if terms and (earlier := terms.earlier):
+            terms.earlier, usage = None, Usage(earlier.input_tokens, output_tokens=earlier.output_tokens)
+            answered = memory.conversations.read(target.api, earlier.body, target.host, target.path)
+            memory.conversations.answered(answered, Reply(whole=True, usage=usage))
         request = memory.conversations.read(target.api, body, target.host, target.path)
     except Unreadable as error:
         raise Stopped(

@@ -53,7 +53,7 @@ class Attempt:
         self._pricer = pricer
         self._conversations = conversations
         self._babble = None if run.loops == "off" or run.row.watch else Babble()
-        # The run may end while a stream is still being read. If it is read to its end, the truth replaces this.
+        # The run may end while a stream is still read. If that reaches its end, the truth replaces this.
         run.in_flight[self.call.id] = lambda: self._record(Charge(Outcome.ABANDONED, Basis.ASSUMED), None)
 
     @property

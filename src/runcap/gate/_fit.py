@@ -19,8 +19,10 @@ CLOSING_OUTPUT_TOKENS = 2_000
 CLOSING_SHARE = 0.15
 CLOSING_INPUT_TOKENS = 2_000
 """Set aside for the request to close, and for an extract of the last tool results."""
-STRICT_SHARE = 0.4
+STRICT_SHARE = 0.3
 """While more than this share of a limit is left, the set-aside counts on the cache hitting as it last did."""
+_QUOTED_PER_WRITTEN_TOKEN = 5
+"""A quote counts the last reply twice: by its tokens, and by its bytes."""
 
 
 class Need(NamedTuple):
@@ -148,9 +150,11 @@ def _leaving_room(ask: Ask, ceiling: Ceiling) -> Ceiling:
         return ceiling
     need = ceiling.need
     aside = closing_need(need, 0, ask.floor, ceiling.limit)
-    if ceiling.reason == Reason.USD and ceiling.limit - ceiling.used > STRICT_SHARE * ceiling.limit:
+    near_end = ceiling.limit - ceiling.used <= STRICT_SHARE * ceiling.limit
+    if ceiling.reason == Reason.USD and not near_end:
         # Two full-price prompts would otherwise end a well-cached run with half of its cap unspent.
         aside = max(0, aside - ask.cached_nanos)
     # What the step writes is read again by the closing call.
-    need = need._replace(per_output_token=need.per_output_token + need.per_input_token)
+    reread = need.per_input_token * (_QUOTED_PER_WRITTEN_TOKEN if near_end else 1)
+    need = need._replace(per_output_token=need.per_output_token + reread)
     return ceiling._replace(need=need, reserved=ceiling.reserved + aside)

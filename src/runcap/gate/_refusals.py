@@ -21,8 +21,8 @@ def over(ceiling: Ceiling, run_id: str, floor: int) -> Stopped:
 
 def cut_short(ceiling: Ceiling, run_id: str, output_cap: int, wanted: int) -> Stopped:
     detail = (
-        f"cut a reply short: with {_amount(ceiling, ceiling.used)} used it left room for {output_cap:,} output"
-        f" tokens, and the {wanted:,} asked for need {_amount(ceiling, ceiling.need.at(wanted))}"
+        f"cut a reply short: with {_amount(ceiling, ceiling.used)} used it left room for {output_cap:,}"
+        f" output tokens, and the {wanted:,} asked for need {_amount(ceiling, ceiling.need.at(wanted))}"
     )
     return _stop(ceiling, run_id, detail)
 

@@ -5,13 +5,13 @@ from runcap.runs._open import (
     STOPPED_ALL,
     Plan,
     ending_for,
-    with_store,
     open_run,
     resume_run,
     stop,
     stop_all,
     surroundings,
     task_hash,
+    with_store,
 )
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 
@@ -21,7 +21,6 @@ __all__ = [
     "Plan",
     "current_run",
     "ending_for",
-    "with_store",
     "how_to_raise",
     "open_run",
     "resume_run",
@@ -33,4 +32,5 @@ __all__ = [
     "surroundings",
     "task_hash",
     "whose",
+    "with_store",
 ]

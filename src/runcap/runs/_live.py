@@ -42,7 +42,7 @@ class LiveRun:
         """The gate's own: what it remembers of this run's requests."""
         self.in_flight: dict[str, Callable[[], None]] = {}
         """For each open hold, what charges it if its reader never comes back."""
-        self._epoch = row.epoch
+        self.epoch = row.epoch
         self._began = time.monotonic() - row.seconds_used(opened.now)
         self._deadlines = sorted(
             (time.monotonic() + run.limit_seconds - run.seconds_used(opened.now), run)
@@ -74,7 +74,7 @@ class LiveRun:
         return Stopped(message, Reason.SECONDS, scope_of(run, self.id))
 
     def check_owner(self, row: RunRow) -> None:
-        check_epoch(self.id, row.epoch, self._epoch)
+        check_epoch(self.id, row.epoch, self.epoch)
 
     def stopped(self) -> Stopped | None:
         """The stop that the ledger holds against it now, if any."""
@@ -85,7 +85,7 @@ class LiveRun:
 
     def stop(self, stop: Stopped) -> Stopped:
         """Put a stop in the ledger, so that code which swallows the exception still cannot spend."""
-        self._write(lambda: self.store.runs.stop(self.id, stop.reason, stop.scope, stop.message, self._epoch))
+        self._write(lambda: self.store.runs.stop(self.id, stop.reason, stop.scope, stop.message, self.epoch))
         return stop
 
     def end(self, ending: Ending) -> None:
@@ -94,7 +94,7 @@ class LiveRun:
         active_seconds = time.monotonic() - self._began
 
         def write() -> None:
-            self.row = self.store.runs.end(self.id, self._epoch, ending, active_seconds)
+            self.row = self.store.runs.end(self.id, self.epoch, ending, active_seconds)
 
         self._write(write)
 

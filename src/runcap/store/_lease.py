@@ -119,7 +119,8 @@ class Lease:
     def _renew(self, seconds: float) -> None:
         with self._database.transaction() as tx:
             tx.run(
-                "INSERT INTO owners VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET expires = excluded.expires",
+                "INSERT INTO owners VALUES (?, ?, ?, ?)"
+                " ON CONFLICT (id) DO UPDATE SET expires = excluded.expires",
                 (self._owner, _machine(), self.pid, tx.now + seconds),
             )
             if tx.rows("SELECT 1 FROM runs WHERE owner = ? ORDER BY id FOR UPDATE", (self._owner,)):

@@ -4,7 +4,7 @@ import time
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Self
 
-from runcap._errors import UsageError
+from runcap import UsageError
 from runcap.testing._rates import PriceList, Prices
 from runcap.testing._record import Request
 from runcap.testing._script import Script, player

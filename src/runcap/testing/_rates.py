@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
-from runcap._errors import UsageError
+from runcap import UsageError
 
 Prices = Mapping[str, tuple[Decimal | float | str, Decimal | float | str]]
 

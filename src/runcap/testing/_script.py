@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol, Self
 
-from runcap._errors import UsageError
+from runcap import UsageError
 from runcap.testing._record import Request
 
 

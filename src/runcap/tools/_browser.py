@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from runcap._errors import UsageError, import_extra
-from runcap.tools._tool import Context, Tool, checked_options, tool
+from runcap.tools._arguments import Context
+from runcap.tools._tool import Tool, checked_options, tool
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from runcap._errors import UsageError, import_extra
-from runcap.tools._arguments import bad_arguments, place
-from runcap.tools._tool import MAX_NAME_CHARS, NAME_CHARS, Context, Tool, checked_options
+from runcap.tools._arguments import Context, bad_arguments, place
+from runcap.tools._tool import MAX_NAME_CHARS, NAME_CHARS, Tool, checked_options
 
 if TYPE_CHECKING:
     from mcp import types

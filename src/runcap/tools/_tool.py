@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from runcap._errors import UsageError
-from runcap.tools._arguments import BadArguments, Context
+from runcap._text import canonical
+from runcap.tools._arguments import Context
 
 if TYPE_CHECKING:
     from runcap.tools._signature import Signature
-
-__all__ = ["BadArguments", "Context", "FunctionTool", "Tool", "as_tools", "tool"]
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -40,7 +39,12 @@ class Tool(ABC):
     timeout: float | None = None
     is_async: bool = False
     source: str
-    """Where it comes from. This names its breaker, so unrelated tools with one name share none."""
+    """Where it comes from."""
+
+    @property
+    def identity(self) -> str:
+        """Equal in every process for tools that fail together, and so share a breaker."""
+        return self.source
 
     @abstractmethod
     def bind(self, arguments: dict[str, Any], context: Context) -> Callable[[], Any]:
@@ -104,6 +108,11 @@ class FunctionTool(Tool, Generic[P, R]):
     @functools.cached_property
     def schema(self) -> dict[str, Any]:  # type: ignore[override]
         return self._signature.schema
+
+    @functools.cached_property
+    def identity(self) -> str:
+        # Not its module, which differs between a script and a worker that imports the script.
+        return canonical([self.description, self.schema])
 
     def bind(self, arguments: dict[str, Any], context: Context) -> Callable[[], Any]:
         args, kwargs = self._signature.convert(arguments, context)
@@ -252,9 +261,6 @@ def _is_async(layers: list[Any]) -> bool:
 
 def _source(named: Any, name: str) -> str:
     module = getattr(named, "__module__", None)
-    if module == "__main__":
-        # Every script is `__main__`, and one store serves all of a user's scripts.
-        module = getattr(sys.modules["__main__"], "__file__", module)
     source = f"{module}.{getattr(named, '__qualname__', named.__name__)}"
     return source if name == named.__name__ else f"{source}:{name}"
 

@@ -1,0 +1,18 @@
+"""`Agent`: the loop, its retries, its closing call and its checkpoints."""
+
+from runcap.agent._agent import Agent, adapted, resumed_events
+from runcap.agent._checkpoint import stored_result, stored_setup
+from runcap.agent._checks import complete_text
+from runcap.agent._result import Event, Result, ToolResult
+
+__all__ = [
+    "Agent",
+    "Event",
+    "Result",
+    "ToolResult",
+    "adapted",
+    "complete_text",
+    "resumed_events",
+    "stored_result",
+    "stored_setup",
+]

@@ -1,0 +1,126 @@
+"""Around the loop: finding or opening the run, and ending it whatever happens."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runcap._errors import Stopped, UsageError
+from runcap._io import IO
+from runcap._status import Status
+from runcap.agent._checkpoint import Checkpoint, stored_result, stored_setup
+from runcap.agent._loop import Events, Loop
+from runcap.agent._provider import Provider
+from runcap.agent._result import Event, Result
+from runcap.agent._spec import Spec
+from runcap.runs import LiveRun, Plan, ending_for, open_run, resume_run, surroundings, task_hash, with_store
+from runcap.store import RunRow, Store
+
+
+@dataclass(frozen=True)
+class Start:
+    plan: Plan
+    items: list[dict[str, Any]]
+
+    @property
+    def id(self) -> str:
+        return self.plan.id
+
+
+@dataclass(frozen=True)
+class Resume:
+    id: str
+    limits: Mapping[str, Any]
+
+
+async def session(
+    spec: Spec, io: IO, work: Start | Resume, parent: LiveRun | None, context: object, *, stream: bool
+) -> Events:
+    provider = Provider(spec.api, spec.client, spec.request, io)
+    try:
+        try:
+            run, state = await _take(spec, io, work, parent)
+        except Stopped as stop:
+            result = Result(work.id, Status.STOPPED, stop.reason, stop.scope, stop.message)
+        else:
+            if run.is_ours:
+                async with aclosing(_drive(spec, io, run, state, provider, context, stream)) as events:
+                    async for event in events:
+                        yield event
+                return
+            max_chars = run.settings.tools.max_result_chars
+            result = await run.store.do(io, lambda: stored_result(run.store, run.row, max_chars))
+        yield _last_event(replace(result, output=spec.parse(result.text)[0]))
+    finally:
+        await provider.close()
+
+
+async def _drive(
+    spec: Spec,
+    io: IO,
+    run: LiveRun,
+    state: Checkpoint | None,
+    provider: Provider,
+    context: object,
+    stream: bool,
+) -> Events:
+    try:
+        run.loops = spec.loops
+        provider.join(run)
+        state = state or await run.store.do(io, lambda: Checkpoint.load(run.store, run.id))
+        loop = Loop(spec, io, run, state, provider, context)
+        async with aclosing(loop.events(stream=stream)) as events:
+            async for event in events:
+                yield event
+    except BaseException as error:
+        # Whatever was raised, a commit's own `Stopped` included, the work is unfinished.
+        ending = ending_for(error)._replace(interrupted=True)
+        await run.store.do(io, lambda: run.end(ending))
+        error.add_note(f"runcap saved run {run.id}. To go on: agent.resume({run.id!r})")
+        raise
+    await run.store.do(io, lambda: run.end(loop.ending))
+    yield _last_event(loop.result())
+
+
+def _last_event(result: Result) -> Event:
+    return Event("result", result.id, result.steps, result.usd, result=result)
+
+
+async def _take(
+    spec: Spec, io: IO, work: Start | Resume, parent: LiveRun | None
+) -> tuple[LiveRun, Checkpoint | None]:
+    """The run, and its state unless that is to be loaded."""
+    if isinstance(work, Resume):
+        row = await with_store(io, parent, lambda: _resumable(spec, surroundings(parent)[0], work.id))
+        return await resume_run(io, row, work.limits, parent), None
+    transcripts = await with_store(io, parent, lambda: _prepare(spec, work.plan, parent))
+    setup = {"fingerprint": spec.fingerprint, "origin": spec.origin}
+    whole = setup | {"system": spec.system, "items": work.items}
+    run = await open_run(
+        io, replace(work.plan, entries=[(0, "setup", whole if transcripts else setup)]), parent
+    )
+    return run, Checkpoint([("setup", whole)]) if run.is_new else None
+
+
+def _prepare(spec: Spec, plan: Plan, parent: LiveRun | None) -> bool:
+    """Refuse a key that would resume another agent's run. Says whether transcripts are kept."""
+    store, settings = surroundings(parent)
+    if plan.key is not None:
+        store.lease.reap(force=True)
+        row = store.runs.by_key(plan.name, plan.key)
+        if row and row.interrupted and row.task_hash == task_hash(plan.task or ""):
+            _resumable(spec, store, row.id)
+    return settings.store.transcripts
+
+
+def _resumable(spec: Spec, store: Store, name: str) -> RunRow:
+    row = store.runs.find(name)
+    if row.kind == "agent" and row.status == Status.COMPLETED:
+        return row
+    saved = stored_setup(store, row)["fingerprint"]
+    if changed := [what for what, value in spec.fingerprint.items() if saved[what] != value]:
+        raise UsageError(
+            f"Run {row.id} began with another {' and '.join(changed)}, to which its history is tied."
+            f" Resume it with the agent that began it ({row.name!r}, on {row.model}), or start a new run."
+        )
+    return row

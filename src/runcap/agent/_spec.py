@@ -1,0 +1,127 @@
+"""An agent's configuration, checked once."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from runcap._budget import Budget
+from runcap._errors import UsageError
+from runcap._text import canonical, check_name
+from runcap.agent._provider import SDK_OPTIONS, Provider
+from runcap.agent._result import Result
+from runcap.loops import Policy, check_policy
+from runcap.tools import Tool
+from runcap.wire import Api, ToolSpec, dialect
+
+Hook = Callable[[Result], object]
+
+_OWN_FIELDS = {
+    "model": "Agent's first argument",
+    "system": "Agent(system=...)",
+    "instructions": "Agent(system=...)",
+    **dict.fromkeys(
+        ("messages", "input", "previous_response_id", "conversation", "thread"), "run(task, history=...)"
+    ),
+    "background": "runcap.submit",
+}
+_MAX_PROBLEMS = 5
+
+
+@dataclass(frozen=True)
+class Spec:
+    model: str
+    api: Api
+    client: Any
+    name: str
+    system: str | None
+    tools: Mapping[str, Tool]
+    budget: Budget
+    request: Mapping[str, Any]
+    output: Any
+    loops: Policy
+    check: Hook | None
+    commit: Hook | None
+    origin: Mapping[str, Any] | None = None
+    """How the command line can build this agent again."""
+
+    def __post_init__(self) -> None:
+        check_name("name", self.name)
+        check_policy(self.loops)
+        if not isinstance(self.budget, Budget):
+            raise UsageError(f"budget must be like runcap.Budget(usd=1, steps=25); got {self.budget!r:.80}.")
+        if not isinstance(self.system, str | None):
+            raise UsageError(f"system must be text; got {self.system!r:.80}.")
+        for name in ("check", "commit"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise UsageError(f"{name} must be a function that takes the result.")
+        if not isinstance(self.request, Mapping):
+            raise UsageError('request must be a dict, like {"max_tokens": 4000}.')
+        for name in self.request.keys() & _OWN_FIELDS.keys():
+            raise UsageError(f"request cannot set {name!r}. Use {_OWN_FIELDS[name]} instead.")
+        _ = self.terms  # refuses a request or an output that is not JSON
+
+    @cached_property
+    def tool_specs(self) -> list[ToolSpec]:
+        return [ToolSpec(tool.name, tool.description, tool.schema) for tool in self.tools.values()]
+
+    @cached_property
+    def fingerprint(self) -> dict[str, str]:
+        """What a history is tied to: providers reject one whose thinking was done under other terms."""
+        tools = sorted(canonical([tool.name, tool.description, tool.schema]) for tool in self.tool_specs)
+        hashed = {"system prompt": self.system or "", "tool set": tools}
+        return {"model": self.model, "api": self.api.value} | {
+            what: hashlib.sha256(canonical(value).encode()).hexdigest() for what, value in hashed.items()
+        }
+
+    @cached_property
+    def terms(self) -> str:
+        """Names the rest of what shapes a request, which may change between resumes."""
+        request = as_json("request", {name: self.request[name] for name in self.request.keys() - SDK_OPTIONS})
+        return hashlib.sha256(canonical([request, self.output_schema]).encode()).hexdigest()[:12]
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.output)
+
+    @cached_property
+    def output_schema(self) -> dict[str, Any] | None:
+        try:
+            return None if self.output is None else self._adapter.json_schema()
+        except PydanticUserError:
+            raise UsageError(f"output must be a pydantic model; got {self.output!r:.80}.") from None
+
+    def body(self, history: list[Any], provider: Provider, stream: bool, closing: bool) -> dict[str, Any]:
+        return dialect(self.api).request(
+            model=self.model,
+            system=self.system,
+            tools=self.tool_specs,
+            history=history,
+            output_schema=self.output_schema,
+            stream=stream,
+            closing=closing,
+            host=provider.host,
+            extra=provider.extra,
+        )
+
+    def parse(self, text: str) -> tuple[Any, str | None]:
+        """An answer as `output`, or why it is none."""
+        try:
+            return None if self.output is None else self._adapter.validate_json(text), None
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, one['loc'])) or 'it'}: {one['msg']}" for one in error.errors()]
+            return None, f"The answer does not fit the output schema ({'; '.join(problems[:_MAX_PROBLEMS])})."
+
+
+def as_json(what: str, value: Any) -> Any:
+    """A copy made of plain JSON. The SDKs' own objects are welcome in it."""
+    try:
+        return json.loads(
+            json.dumps(value, default=lambda model: model.to_dict(mode="json"), allow_nan=False)
+        )
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{what} must hold only what JSON can: {error}.") from None

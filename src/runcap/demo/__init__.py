@@ -1,0 +1,1 @@
+"""The demos, written as a user would write them."""

@@ -1,0 +1,113 @@
+"""What the model is told about a tool call. No exception's text is ever part of it, but `ToolError`'s."""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import pydantic_core
+
+from runcap._errors import Stopped, ToolError
+from runcap._text import storable
+from runcap.store import ToolState
+
+_GO_ON = "Go on without it, and say in your answer what is missing."
+_UNKNOWN = "Its outcome is unknown: the action may have happened. It will not be run again; say so."
+_HEAD_SHARE = 0.8
+
+
+class Told(NamedTuple):
+    state: ToolState
+    text: str
+    healthy: bool | None = None
+    """What it says of the tool, for its breaker. None if it says nothing either way."""
+    hint: str | None = None
+
+
+def failure(message: str, *, retryable: bool = False, hint: str | None = None) -> str:
+    error = {"error": message, "retryable": retryable} | ({"hint": hint} if hint else {})
+    return storable(json.dumps(error, ensure_ascii=False, default=str))
+
+
+UNFINISHED = failure("This call has no result: the run was stopped first.", retryable=True)
+
+
+def parse_arguments(text: str) -> object:
+    """Parsed JSON, or the text itself if it is none."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def returned(value: object) -> Told:
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return Told(ToolState.EMPTY, "The tool returned nothing (an empty result), so it may have failed.")
+    text = value if isinstance(value, str) else _as_json(value)
+    if text in ("[]", "{}") and not isinstance(value, str):
+        text += " (The tool ran and found nothing: no results.)"
+    return Told(ToolState.OK, storable(text), healthy=True)
+
+
+def _as_json(value: object) -> str:
+    try:
+        return pydantic_core.to_json(value, fallback=str, bytes_mode="base64").decode()
+    except pydantic_core.PydanticSerializationError:
+        return json.dumps(value, default=str)  # it can spell out a lone surrogate, as in a file's name
+
+
+def raised(error: BaseException, arguments: object, side_effect: bool) -> Told:
+    if isinstance(error, ToolError):
+        text = failure(error.message, retryable=error.retryable, hint=error.hint)
+        if error.retryable:
+            return Told(ToolState.FAILED, text, False, error.hint)
+        # "No customer named Acme" is about this call, and must not shut the tool for all others.
+        about_call = any(value in str(error.message) for value in _values(arguments))
+        return Told(ToolState.REFUSED, text, None if about_call else False, error.hint)
+    if isinstance(error, Stopped):
+        return lost(f"The tool was stopped by a limit ({error.reason}).", side_effect)._replace(healthy=None)
+    return lost("The tool failed with an internal error.", side_effect)
+
+
+def lost(what: str, side_effect: bool) -> Told:
+    hint = _UNKNOWN if side_effect else f"If it fails again: {_GO_ON}"
+    return Told(ToolState.UNKNOWN, failure(what, retryable=not side_effect, hint=hint), healthy=False)
+
+
+def not_run(why: str, *, retryable: bool = False, hint: str | None = None) -> Told:
+    return Told(ToolState.SKIPPED, failure(why, retryable=retryable, hint=hint))
+
+
+def unknown_tool(name: str, names: Iterable[str]) -> Told:
+    return not_run(f"There is no tool named {name[:100]!r}. The tools are: {', '.join(names) or 'none'}.")
+
+
+def unparseable() -> Told:
+    return not_run(
+        "Invalid arguments: they could not be parsed as a JSON object. Send the call again with valid JSON.",
+        retryable=True,
+    )
+
+
+def down(hint: str | None) -> Told:
+    return not_run("The tool is unavailable after repeated failures, so it was not run.", hint=hint or _GO_ON)
+
+
+def delivered(earlier: str) -> Told:
+    return Told(ToolState.REPEATED, f"This was already done, and was not repeated. Its result was: {earlier}")
+
+
+def extract(text: str, max_chars: int) -> str:
+    """The start and the end of a long result, marked as such."""
+    if len(text) <= max_chars:
+        return text
+    head = int(max_chars * _HEAD_SHARE)
+    left_out = f"{len(text) - max_chars:,} of {len(text):,} characters were left out here"
+    marker = f"[Extract of a truncated result: {left_out}.]"
+    return f"{text[:head]}\n{marker}\n{text[len(text) - (max_chars - head) :]}"
+
+
+def _values(arguments: object) -> list[str]:
+    values = arguments.values() if isinstance(arguments, dict) else ()
+    return [str(v) for v in values if type(v) is int or (isinstance(v, str) and len(v) > 1)]

@@ -1,0 +1,217 @@
+"""Runs one turn's tool calls side by side. Each is journalled before it starts and as soon as it ends."""
+
+import asyncio
+import contextvars
+import hashlib
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runcap._errors import Stopped, ToolError
+from runcap._io import IO, Job
+from runcap._settings import ToolSettings
+from runcap._text import canonical
+from runcap.store import BreakerPolicy, Store, ToolHealth, ToolRow, ToolState
+from runcap.tools import _results
+from runcap.tools._arguments import BadArguments, Context
+from runcap.tools._results import Told, parse_arguments
+from runcap.tools._tool import Tool
+
+log = logging.getLogger("runcap")
+
+MAX_PARALLEL = 32
+DOWN = "down"
+"""The verdict on a call that its tool's breaker refused."""
+_LOOK_UP_SECONDS = 0.2
+_MAY_HAVE_HAPPENED = (ToolState.STARTED, ToolState.UNKNOWN)
+
+
+@dataclass(frozen=True)
+class Site:
+    """The run in which tools work."""
+
+    io: IO
+    store: Store
+    settings: ToolSettings
+    value: object
+    """The caller's `context`."""
+    variables: Callable[[], contextvars.Context]
+    save: Callable[[ToolRow, ToolHealth | None], Awaitable[None]]
+    check: Callable[[], Awaitable[float]]
+    """Raises `Stopped` if the run is to stop, and else gives the seconds that tools have left."""
+
+
+class Order(NamedTuple):
+    row: ToolRow
+    not_before: float = 0
+    """On the monotonic clock."""
+
+
+class _Running(NamedTuple):
+    row: ToolRow
+    tool: Tool
+    began: float
+
+    @property
+    def due(self) -> float:
+        return self.began + (self.tool.timeout or math.inf)
+
+
+class Runner:
+    def __init__(self, tools: Mapping[str, Tool], site: Site, earlier: Iterable[ToolRow]) -> None:
+        self._tools = tools
+        self._site = site
+        self._policy = BreakerPolicy(site.settings.breaker_failures, site.settings.breaker_seconds)
+        self._effects: dict[tuple[str, str], ToolRow] = {}
+        """Side effects that happened, or may have."""
+        self._refusals: dict[str, dict[tuple[str, str], ToolRow]] = {}
+        """By tool, the calls that it said would not work."""
+        for row in earlier:
+            self._remember(row)
+
+    async def run(self, orders: Iterable[Order]) -> AsyncGenerator[ToolRow, None]:
+        """Yields each call once its result is saved. If the run stops, those unfinished are abandoned."""
+        site, waiting = self._site, list(orders)
+        running: dict[Job, _Running] = {}
+        try:
+            while waiting or running:
+                seconds_left = await site.check()
+                for order in list(waiting):
+                    if self._may_start(order, running):
+                        waiting.remove(order)
+                        if (row := await self._start(order.row, running)) is not None:
+                            yield row
+                await self._wait(running, waiting, seconds_left)
+                for job, one in list(running.items()):
+                    if job.done() or one.due <= time.monotonic():
+                        del running[job]
+                        yield await self._finish(one.row, _outcome(job, one), one.began)
+        except Stopped:
+            for job, one in running.items():
+                if job.done() or one.tool.side_effect:
+                    told = _outcome(job, one) if job.done() else _interrupted()
+                    yield await self._finish(one.row, told, one.began)
+            raise
+        finally:
+            for job in running:
+                job.cancel()
+
+    def _may_start(self, order: Order, running: Mapping[Job, _Running]) -> bool:
+        if len(running) >= MAX_PARALLEL or order.not_before > time.monotonic():
+            return False
+        # A side effect's twin waits to learn whether the first was delivered.
+        return not any(
+            one.tool.side_effect and _same(one.row) == _same(order.row) for one in running.values()
+        )
+
+    async def _wait(self, running: Mapping[Job, _Running], waiting: list[Order], seconds_left: float) -> None:
+        now = time.monotonic()
+        moments = [one.due for one in running.values()]
+        moments += [order.not_before for order in waiting if order.not_before > now or not running]
+        if moments:
+            seconds = max(0, min(min(moments) - now, seconds_left, _LOOK_UP_SECONDS))
+            await (self._site.io.wait(running.keys(), seconds) if running else self._site.io.sleep(seconds))
+
+    async def _start(self, row: ToolRow, running: dict[Job, _Running]) -> ToolRow | None:
+        """Start the call; or, if it is not to run, give it its result."""
+        site, tool = self._site, self._tools.get(row.name)
+        ready = self._known_outcome(row) or self._bind(row)
+        if isinstance(ready, Told):
+            return await self._finish(row, ready)
+        assert tool
+        breaker, may_go = await site.store.do(
+            site.io, lambda: site.store.breakers.ask(_breaker(tool), self._policy)
+        )
+        if not may_go:
+            return await self._finish(row._replace(verdict=DOWN), _results.down(breaker.hint))
+        row = row._replace(executions=row.executions + 1)
+        await site.save(row, None)
+        self._remember(row)
+        running[site.io.start(ready, tool.is_async, site.variables())] = _Running(row, tool, time.monotonic())
+        return None
+
+    def _known_outcome(self, row: ToolRow) -> Told | None:
+        effect = self._effects.get(_same(row))
+        if effect and effect.state in _MAY_HAVE_HAPPENED:
+            return _interrupted()._replace(state=ToolState.UNKNOWN if row.executions else ToolState.SKIPPED)
+        if row.verdict != "allow":
+            return _results.not_run(row.evidence or "")
+        if effect:
+            return _results.delivered(effect.result or "")
+        refusal = self._refusals.get(row.name, {}).get(_same(row))
+        if refusal and time.time() < refusal.time + (refusal.seconds or 0) + self._policy.seconds:
+            return Told(ToolState.SKIPPED, refusal.result or "")
+        return None
+
+    def _bind(self, row: ToolRow) -> Callable[[], object] | Told:
+        tool, arguments = self._tools.get(row.name), parse_arguments(row.arguments or "")
+        if tool is None:
+            return _results.unknown_tool(row.name, self._tools)
+        if not isinstance(arguments, dict):
+            return _results.unparseable()
+        try:
+            return tool.bind(arguments, Context(row.run, row.call_id, self._site.value))
+        except BadArguments as error:
+            return _results.not_run(str(error), retryable=True)
+        except Exception as error:
+            return _raised(row, error, side_effect=False)._replace(state=ToolState.SKIPPED, healthy=None)
+
+    async def _finish(self, row: ToolRow, told: Told, began: float | None = None) -> ToolRow:
+        seconds = None if began is None else time.monotonic() - began
+        row = row._replace(
+            state=told.state.value, result=told.text, result_chars=len(told.text), seconds=seconds
+        )
+        health = None
+        if told.healthy is not None:
+            health = ToolHealth(_breaker(self._tools[row.name]), self._policy, told.healthy, told.hint)
+        self._remember(row)
+        await self._site.save(row, health)
+        return row
+
+    def _remember(self, row: ToolRow) -> None:
+        if not row.executions or row.name not in self._tools:
+            return
+        if row.state == ToolState.OK:
+            self._refusals.pop(row.name, None)  # it has recovered
+        elif row.state == ToolState.REFUSED:
+            self._refusals.setdefault(row.name, {})[_same(row)] = row
+        if self._tools[row.name].side_effect:
+            self._effects[_same(row)] = row
+            if row.state in (ToolState.FAILED, ToolState.REFUSED):  # the tool itself says that it did not act
+                del self._effects[_same(row)]
+
+
+def _same(row: ToolRow) -> tuple[str, str]:
+    return row.name, canonical(parse_arguments(row.arguments or ""))
+
+
+def _breaker(tool: Tool) -> str:
+    return f"tool {tool.name} ({hashlib.sha256(tool.identity.encode()).hexdigest()[:8]})"
+
+
+def _interrupted() -> Told:
+    return _results.lost("This action was begun, and its result was lost.", True)._replace(healthy=None)
+
+
+def _outcome(job: Job, one: _Running) -> Told:
+    if not job.done():
+        job.cancel()
+        log.warning(
+            "The tool %s timed out after %g s in run %s.", one.tool.name, one.tool.timeout, one.row.run
+        )
+        return _results.lost(f"The tool timed out after {one.tool.timeout:g} s.", one.tool.side_effect)
+    try:
+        return _results.returned(job.result())
+    except (Exception, asyncio.CancelledError) as error:
+        return _raised(one.row, error, one.tool.side_effect)
+
+
+def _raised(row: ToolRow, error: BaseException, side_effect: bool) -> Told:
+    if isinstance(error, ToolError | Stopped):
+        log.info("The tool %s failed in run %s: %s", row.name, row.run, error)
+    else:
+        log.error("The tool %s raised in run %s.", row.name, row.run, exc_info=error)
+    return _results.raised(error, parse_arguments(row.arguments or ""), side_effect)
