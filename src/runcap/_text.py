@@ -1,6 +1,7 @@
 """Text from users, models and tools, made fit to keep."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 
 from runcap._errors import UsageError
@@ -37,3 +38,16 @@ def check_labels(labels: Mapping[str, object] | None) -> dict[str, str]:
         for name, value in labels.items()
         if value not in (None, "")
     }
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out whatever a terminal would obey rather than show, but for the characters in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(char)[1:-1] if char not in keep and _is_control(char) else char for char in text)
+
+
+def _is_control(char: str) -> bool:
+    # Joiners and unusual spaces are part of ordinary writing; direction overrides can disguise a line.
+    overrides = "\u202a" <= char <= "\u202e" or "\u2066" <= char <= "\u2069"
+    return overrides or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")

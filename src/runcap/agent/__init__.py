@@ -3,6 +3,7 @@
 from runcap.agent._agent import Agent, adapted, resumed_events
 from runcap.agent._checkpoint import stored_result, stored_setup
 from runcap.agent._checks import complete_text
+from runcap.agent._loading import load_agent
 from runcap.agent._result import Event, Result, ToolResult
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "ToolResult",
     "adapted",
     "complete_text",
+    "load_agent",
     "resumed_events",
     "stored_result",
     "stored_setup",

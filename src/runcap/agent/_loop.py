@@ -18,6 +18,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from runcap import telemetry
 from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._money import to_usd
@@ -198,7 +199,8 @@ class Loop:
         if left is None and (failure.retry_after or 0) > _retry.LONGEST_WAIT_SECONDS:
             raise _failed(Reason.RETRIES, f"The provider asks for a wait of {seconds:.0f} s: {why}.")
         if left is not None and seconds >= left:
-            raise _Ended(ending_for(run.out_of_time(f", and a retry would wait {seconds:.0f} s ({why})")))
+            stop = run.out_of_time(f", and a retry would wait {seconds:.0f} s ({why})")
+            raise _Ended(ending_for(await self._do(run.stop, stop)))  # a closing call could not wait either
         log.warning("Attempt %d of run %s failed; the next is in %.1f s: %r", failures, run.id, seconds, why)
         await self._note("wait", step=self._state.step + 1, seconds=seconds, why=why)
         until = time.monotonic() + seconds
@@ -329,6 +331,8 @@ class Loop:
         if not run.settings.store.transcripts:
             row = row._replace(arguments=None, evidence=None, result=None)
         await self._do(run.store.journal.write, run.id, run.epoch, (), [row], health)
+        if row.state != ToolState.STARTED:
+            telemetry.tool_finished(row)
 
 
 def _closing_plans(sizes: dict[Place, int], max_chars: int) -> Iterator[_Closing]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 
+from runcap import alerts, telemetry
 from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._status import Basis, Outcome
@@ -150,6 +151,8 @@ class Attempt:
         def write() -> None:
             if settled := run.store.ledger.settle(self.call.id, charge, health):
                 self.call, run.row = settled.call, settled.run
+                telemetry.call_settled(settled.call)
+                alerts.call_settled(run.store, run.settings, settled, health.breaker)
 
         run.in_flight.pop(self.call.id, None)
         try:
@@ -167,7 +170,7 @@ class Attempt:
         run.store.ledger.at(
             run.chain, run.labels, (), lambda position: record_stop(position, stop, [ceiling])
         )
-        return stop
+        return run.announce(stop)
 
 
 def _outcome_of(status: int, reply: Reply) -> Outcome:

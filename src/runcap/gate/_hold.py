@@ -77,12 +77,13 @@ async def _try(run: LiveRun, io: IO, claim: Claim, call_id: str, patient: bool) 
     def attempt() -> Hold | Wait | Stopped:
         store.lease.reap()
         owner = run.owner()
-        return store.ledger.at(
+        answer = store.ledger.at(
             run.chain,
             run.labels,
             run.settings.limits,
             lambda position: _decide(run, position, claim, call_id, owner, patient),
         )
+        return run.announce(answer) if isinstance(answer, Stopped) else answer
 
     try:
         return await store.do(io, attempt)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from runcap import alerts, telemetry
 from runcap._errors import Stopped
 from runcap._settings import Settings
 from runcap._status import Reason
@@ -50,6 +51,8 @@ class LiveRun:
             if run.limit_seconds is not None
         )
         self._binding = next((pair for pair in self._deadlines if not pair[1].watch), None)
+        if self.is_ours:
+            telemetry.run_began(row)
 
     def owner(self) -> str:
         return self.store.lease.owner(self.settings.store.lease_seconds)
@@ -86,6 +89,10 @@ class LiveRun:
     def stop(self, stop: Stopped) -> Stopped:
         """Put a stop in the ledger, so that code which swallows the exception still cannot spend."""
         self._write(lambda: self.store.runs.stop(self.id, stop.reason, stop.scope, stop.message, self.epoch))
+        return self.announce(stop)
+
+    def announce(self, stop: Stopped) -> Stopped:
+        alerts.run_stopped(self.store, self.settings, self.row, stop)
         return stop
 
     def end(self, ending: Ending) -> None:
@@ -95,6 +102,7 @@ class LiveRun:
 
         def write() -> None:
             self.row = self.store.runs.end(self.id, self.epoch, ending, active_seconds)
+            telemetry.run_ended(self.row)
 
         self._write(write)
 

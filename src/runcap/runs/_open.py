@@ -25,6 +25,7 @@ from runcap.store import (
     Store,
     is_postgres,
     open_store,
+    prune_if_due,
     store_location,
 )
 
@@ -111,6 +112,7 @@ def ending_for(error: BaseException | None) -> Ending:
 def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
     store, settings = surroundings(parent)
     store.lease.reap(force=plan.key is not None)
+    prune_if_due(store.database, settings)
     labels = (parent.labels if parent else {}) | check_labels(plan.labels)
     row = RunRow(
         id=plan.id,

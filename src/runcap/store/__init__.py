@@ -4,6 +4,7 @@ from runcap.store._breakers import Breaker
 from runcap.store._breakers import Policy as BreakerPolicy
 from runcap.store._journal import ToolHealth
 from runcap.store._ledger import ALL, Charge, Health, Latch, Position, Settled
+from runcap.store._prune import prune_if_due
 from runcap.store._rows import CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
 from runcap.store._runs import LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
 from runcap.store._store import Store, close_stores, is_postgres, open_store, store_location
@@ -35,6 +36,7 @@ __all__ = [
     "close_stores",
     "is_postgres",
     "open_store",
+    "prune_if_due",
     "store_location",
     "zone_of",
 ]

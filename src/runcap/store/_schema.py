@@ -4,6 +4,7 @@ Times are epoch seconds, money is nanodollars, and flags are 0 or 1. `{compact}`
 SQLite should keep in its primary key.
 """
 
+from runcap.store import _schema_alerts, _schema_jobs, _schema_reports
 from runcap.store._database import unusable
 
 _FIRST = """
@@ -76,7 +77,9 @@ CREATE TABLE tool_calls (
 )
 """
 
-MIGRATIONS = (_FIRST,)
+MIGRATIONS = (
+    ";".join(filter(None, (_FIRST, _schema_alerts.TABLES, _schema_jobs.TABLES, _schema_reports.TABLES))),
+)
 
 
 def pending_statements(store_name: str, version: int) -> list[str]:

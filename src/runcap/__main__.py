@@ -1,0 +1,3 @@
+from runcap.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""The flags that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+from runcap._budget import only
+from runcap._errors import UsageError
+from runcap._text import check_labels
+
+Usd = Annotated[str | None, typer.Option("--usd", metavar="DOLLARS", help="The most that it may spend.")]
+Steps = Annotated[str | None, typer.Option("--steps", metavar="N", help="The most answered model calls.")]
+Tokens = Annotated[
+    str | None, typer.Option("--tokens", metavar="N", help="The most input plus output tokens.")
+]
+Seconds = Annotated[str | None, typer.Option("--seconds", metavar="N", help="The most active time.")]
+Key = Annotated[str | None, typer.Option("--key", help="Names this piece of work.")]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="A label. May be repeated.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON: a line per item of a list, or one object.")]
+
+_NUMBERS = {"usd": str, "steps": int, "tokens": int, "seconds": float}
+
+
+def limits_of(usd: str | None, steps: str | None, tokens: str | None, seconds: str | None) -> dict[str, Any]:
+    """The limits that were named, as `Budget`'s arguments. The word "none" lifts one."""
+    limits: dict[str, Any] = {}
+    for (name, kind), text in zip(_NUMBERS.items(), (usd, steps, tokens, seconds), strict=True):
+        if text is not None:
+            try:
+                limits[name] = None if text.lower() == "none" else kind(text)
+            except ValueError:
+                whole = "whole " if kind is int else ""
+                raise UsageError(
+                    f"--{name} must be a {whole}number from 0 up, or none; got {text!r}."
+                ) from None
+    only(**limits)
+    return limits
+
+
+def labels_of(pairs: list[str] | None) -> dict[str, str]:
+    labels = {}
+    for pair in pairs or ():
+        name, equals, labels[name] = pair.partition("=")
+        if not equals:
+            raise UsageError(f"--label takes NAME=VALUE, as in --label user=u1; got {pair!r}.")
+    return check_labels(labels)
