@@ -194,6 +194,15 @@ def test_a_cycle_is_stopped_soon_after_its_second_lap(length, can_block):
     assert length + 2 < stopped_at(steps, can_block=can_block) <= 2 * length + 3
 
 
+def test_one_retry_of_two_failed_calls_is_not_yet_a_loop():
+    assert passes([(call(tool, door=3), "It is stuck.", True) for tool in ("push", "pull") * 2])
+
+
+def test_commands_that_succeed_in_silence_are_not_a_fruitless_search():
+    commands = ["mkdir -p out", "touch out/a out/b", "git add .", "chmod -R a+r out", "sync", "cp -r out old"]
+    assert passes([(call("sh", line=f"cd /srv/app && . env/activate && sudo {one}"), "") for one in commands])
+
+
 def test_coming_back_to_a_listing_between_pages_is_work():
     pairs = [[(call("open", url="/"), FILLER), (call("open", url=f"/{n}"), f"Item {n}")] for n in range(99)]
     assert passes(itertools.chain(*pairs))

@@ -33,13 +33,15 @@ _NOISE = re.compile(
 # Some APIs have no flag for a failed call, and many tools return their errors as text.
 _FAILURE = re.compile(
     r"""(?: (?:error|exception|failure|failed)["']?:\s*(?!null|false|none)(?:["'{\ ]*[a-z\[]|[45]\d\d\b)
-          | ^error\ (?:[a-z]|[45]\d\d\b) | (?:access|permission)[\ _]?denied | \b40[13]\W+(?:forbidden|unauthori)
+          | ^error\ (?:[a-z]|[45]\d\d\b)
+          | (?:access|permission)[\ _]?denied | \b40[13]\W+(?:forbidden|unauthori)
         ).*""",
     re.VERBOSE,
 )
 _MISS = re.compile(
-    r"""\b(?:no|0)\ (?:\w+\ )?(?:result|match|hit|record|row|such|found) | \bnothing\b | \b404\b | \[\]
-      | \bno\ \w+\ (?:with|named|called|exists)\b
+    r"""\b(?:no|0)\ (?:\w+\ )?(?:result|match|hit|record|row|such|found) | \b404\b | \[\]
+      | \bno\ (?!tool\b)\w+\ (?:with|named|called|exists)\b
+      | \bnothing\ (?:was\ )?(?:found|match) | \bfound\ nothing\b
       | (?:not|n't)[\ _](?:be\ )?(?:found|find|exist) | ^\W*(?:null|none)?\W*$""",
     re.VERBOSE,
 )
@@ -101,7 +103,7 @@ class Answer:
         )
 
     def failure_changes(self, other: "Answer", ask: Ask, other_ask: Ask) -> frozenset[str] | None:
-        """The words in which two failures differ, leaving out echoes of the calls. None unless both failed."""
+        """The words in which two failures differ, echoes of the calls aside. None unless both failed."""
         if self.failure is None or other.failure is None:
             return None
         return (self.failure ^ other.failure) - ask.words - other_ask.words

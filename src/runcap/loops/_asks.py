@@ -109,11 +109,10 @@ class Ask:
 
 
 def _unspaced(text: str) -> str:
-    return (
-        "".join(_GAP_IN_NUMBERS.sub("\1", text).split())
-        if len(text) <= QUERY_CHARS
-        else "".join(text.split())
-    )
+    parts = text.split()
+    if len(parts) > 1 and len(text) <= QUERY_CHARS:
+        parts = _GAP_IN_NUMBERS.sub("\x01", text).split()
+    return "".join(parts)
 
 
 def _leaves(args: object) -> Iterator[tuple[str, str]]:

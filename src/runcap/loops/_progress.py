@@ -142,15 +142,10 @@ class Progress(Detector):
         # The first failure is not in the streak, hence the one more.
         if step.kind is Kind.REFUSED and kinds[Kind.REFUSED] + kinds[Kind.IDLE] + 1 >= limits.refusals:
             return f"{len(streak) + 1} calls in a row failed in the same way, whatever their arguments."
-        if (
-            step.kind is Kind.IDLE
-            and len(streak) >= limits.circling
-            and kinds[Kind.IDLE] >= limits.circling - 1
-        ):
-            tools = ", ".join(sorted({old.ask.tool for old in streak})[:5])
-            return (
-                f"{len(streak)} calls ({tools}) repeated or reworded earlier ones, with nothing new between."
-            )
+        repeats = [old for old in streak if old.kind is not Kind.REFUSED]
+        if step.kind is Kind.IDLE and min(len(repeats), kinds[Kind.IDLE] + 1) >= limits.circling:
+            tools = ", ".join(sorted({old.ask.tool for old in repeats})[:5])
+            return f"{len(repeats)} calls ({tools}) repeated or reworded others, with nothing new between."
         window = [step, *self._history.recent(STALL_WINDOW_STEPS - 1)]
         grounds = Counter(old.ground for old in window if old.is_old_ground)
         # Each ground counts twice at most, so coming back to one listing or one test never adds up.

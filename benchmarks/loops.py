@@ -1,0 +1,191 @@
+"""Measures the loop detector on recorded runs, beside simpler rules. docs/loops.md has the method.
+
+    RUNCAP_RUNS=path/to/runs python benchmarks/loops.py
+
+The folder holds *.jsonl.gz files as `runcap replay` reads them, where each run also has `source` and
+`outcome` (success, failure or limit) and each step has `context_chars`.
+"""
+
+import gzip
+import itertools
+import json
+import os
+import sys
+import time
+from collections import Counter
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+from runcap.loops import Call, Strict, detector
+from runcap.loops._progress import Progress, Thresholds
+from runcap.reports import Recording, judge, read_recordings
+
+LONG_STEPS = 20
+FEWEST_CAPPED_RUNS = 10
+COLUMNS = "false | long | saved | macro | caught"
+GRID = [Thresholds(*values) for values in itertools.product((2, 3, 4), (3, 4, 5), (9,), (8, 10, 12))]
+
+
+@dataclass
+class Run:
+    recording: Recording
+    source: str
+    succeeded: bool
+    costs: list[int]
+    calls: list[str]
+
+
+def load(folder):
+    """Runs that succeeded or hit a cap. Whether stopping any other run is good cannot be told."""
+    for path in sorted(folder.glob("*.jsonl.gz")):
+        with gzip.open(path) as file:
+            for recording, row in zip(read_recordings(path), map(json.loads, file), strict=True):
+                if row["outcome"] != "failure":
+                    costs = [step["context_chars"] for step in row["steps"]]
+                    calls = [
+                        json.dumps([step["tool"], step["args"]], sort_keys=True) for step in row["steps"]
+                    ]
+                    yield Run(recording, row["source"], row["outcome"] == "success", costs, calls)
+
+
+# A rule maps a run to None, or to (the index of the step that ends it, whether that step ran).
+
+
+def step_cap(steps):
+    return lambda run: (steps - 1, True) if len(run.calls) > steps else None
+
+
+def same_call(times, *, in_a_row):
+    def rule(run):
+        for index, call in enumerate(run.calls):
+            start = max(0, index + 1 - times) if in_a_row else 0
+            if run.calls[start : index + 1].count(call) == times:
+                return index, False
+        return None
+
+    return rule
+
+
+def crowded_window(times, window):
+    def rule(run):
+        for index, call in enumerate(run.calls):
+            if run.calls[max(0, index + 1 - window) : index + 1].count(call) >= times:
+                return index, False
+        return None
+
+    return rule
+
+
+def same_exchanges(run):
+    """One call with one result four times in a row, or two of them taking turns for six steps."""
+    seen = []
+    for index, (call, step) in enumerate(zip(run.calls, run.recording.steps, strict=True)):
+        seen = [] if step.is_message else [*seen[-5:], (call, step.result)]
+        if seen and (seen[-4:] == seen[-1:] * 4 or seen == seen[-2:] * 3):
+            return index, True
+    return None
+
+
+def policy(choice):
+    def rule(run):
+        _, stop, executed, _ = judge(run.recording, choice)
+        return None if stop is None else (stop, executed)
+
+    return rule
+
+
+def tally(runs, rule):
+    """Counts for each source."""
+    sources = {}
+    for run in runs:
+        counts = sources.setdefault(run.source, Counter())
+        steps = len(run.costs)
+        index, executed = rule(run) or (steps, True)
+        if run.succeeded:
+            hurt, long = index + executed < steps, steps >= LONG_STEPS
+            counts.update(good=1, hurt=int(hurt), long=int(long), long_hurt=int(hurt and long))
+        else:
+            rest = run.costs[index + 1 :]
+            counts.update(capped=1, caught=int(bool(rest)), cost=sum(run.costs), saved=sum(rest))
+    return sources
+
+
+def rates(sources):
+    total = sum(sources, Counter())
+    shares = [one["saved"] / one["cost"] for one in sources if one["capped"] >= FEWEST_CAPPED_RUNS]
+    fractions = [
+        (total["hurt"], total["good"]),
+        (total["long_hurt"], total["long"]),
+        (total["saved"], total["cost"]),
+        (sum(shares), len(shares)),
+        (total["caught"], total["capped"]),
+    ]
+    return [100 * part / whole if whole else None for part, whole in fractions]
+
+
+def print_table(heading, rows):
+    print(f"\n| {heading} | {COLUMNS} |\n|---|{'---:|' * 5}")
+    for name, sources in rows.items():
+        cells = ("-" if rate is None else f"{rate:.1f}" for rate in rates(list(sources)))
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def leave_one_out(runs):
+    """Score each source with the thresholds that do best on all the others."""
+    tallies = {}
+    for thresholds in GRID:
+        with patch("runcap.reports._recordings.detector", lambda _, t=thresholds: Progress(True, t)):
+            tallies[thresholds] = tally(runs, policy("progress"))
+
+    def merit(sources):
+        false, long, saved, macro, _ = (rate or 0 for rate in rates(sources))
+        return false <= 0.5 and long <= 1, saved + macro
+
+    held_out = {}
+    for source in sorted({run.source for run in runs}):
+        best = max(GRID, key=lambda t: merit([one for name, one in tallies[t].items() if name != source]))
+        held_out[f"{source} {astuple(best)}"] = [tallies[best][source]]
+    return held_out | {"all": [one for (one,) in held_out.values()]}
+
+
+def print_speed():
+    """The time of a step with an 8 kB result, beside that of parsing the same result as JSON."""
+    rows = [{"id": n, "name": f"Customer {n}", "note": "Asked for a quote in March."} for n in range(110)]
+    results = [json.dumps({"page": page, "rows": rows}) for page in range(2000)]
+    watcher, start = detector("progress"), time.process_time()
+    for page, result in enumerate(results):
+        call = Call("list_customers", {"region": "north", "page": page})
+        assert watcher.before(call).action == watcher.after(call, result, False).action == "allow"
+    middle = time.process_time()
+    for result in results:
+        json.loads(result)
+    ratio = (middle - start) / (time.process_time() - middle)
+    print(f"\nAn 8 kB step: {1000 * (middle - start) / len(results):.2f} ms, {ratio:.1f} times json.loads.")
+
+
+def main():
+    folder = os.environ.get("RUNCAP_RUNS")
+    runs = list(load(Path(folder))) if folder else []
+    if not runs:
+        sys.exit("Set RUNCAP_RUNS to a folder of *.jsonl.gz recordings; see docs/loops.md.")
+    rules = {
+        "runcap's default": policy("progress"),
+        "`Strict(block_at=2, stop_at=3)`": policy(Strict(2, 3)),
+        "Cap of 12 steps": step_cap(12),
+        "Cap of 25 steps": step_cap(25),
+        "3rd identical call anywhere": same_call(3, in_a_row=False),
+        **{f"{times} identical calls in a row": same_call(times, in_a_row=True) for times in (3, 4, 5)},
+        "5 identical calls among the last 20": crowded_window(5, 20),
+        "10 identical calls among the last 30": crowded_window(10, 30),
+        "Same call and result 4 times, or two alternating for 6": same_exchanges,
+    }
+    tallies = {name: tally(runs, rule) for name, rule in rules.items()}
+    print_table("Rule", {name: sources.values() for name, sources in tallies.items()})
+    print_table("Source", {name: [one] for name, one in tallies["runcap's default"].items()})
+    print_table("Source left out (circling, attempts, refusals, stall)", leave_one_out(runs))
+    print_speed()
+
+
+if __name__ == "__main__":
+    main()

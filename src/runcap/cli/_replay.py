@@ -1,0 +1,69 @@
+"""`runcap replay`: try a loop policy on recorded runs."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runcap._errors import UsageError
+from runcap.loops import Policy, Strict
+from runcap.reports import Recording, judge, read_recordings, stored_recording
+from runcap.store import open_store
+
+
+def replay(
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="JSON Lines files, gzipped or not, or ids of stored runs."),
+    ],
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Count identical calls, in place of the default policy.")
+    ] = False,
+    block_at: Annotated[
+        int | None, typer.Option(help="Implies --strict: the repeat that is blocked. 2 unless set.")
+    ] = None,
+    stop_at: Annotated[
+        int | None,
+        typer.Option(help="Implies --strict: the repeat that stops. --block-at plus 1 unless set."),
+    ] = None,
+    polling: Annotated[
+        list[str] | None, typer.Option(metavar="TOOL", help="A tool declared polling=True. May be repeated.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each run.")] = False,
+) -> None:
+    """Show where a loop policy would have stopped recorded runs. Nothing is run or spent."""
+    policy: Policy = "progress"
+    if strict or block_at is not None or stop_at is not None:
+        block_at = 2 if block_at is None else block_at
+        policy = Strict(block_at, block_at + 1 if stop_at is None else stop_at)
+    runs = stopped = skipped = 0
+    for recording in _recordings(sources):
+        judgement = judge(recording, policy, polling or ())
+        runs += 1
+        if as_json:
+            print(json.dumps(judgement._asdict()))
+        elif judgement.stop is not None:
+            step, steps = judgement.stop + 1, len(recording.steps)
+            stopped, skipped = stopped + 1, skipped + steps - step
+            place = f"{'after' if judgement.executed else 'before'} step {step} of {steps}"
+            print(_printable(f"{judgement.id}: stops {place}. {judgement.reason}"))
+    if not as_json:
+        print(f"Runs that would be stopped: {stopped:,} of {runs:,}. Later steps saved: {skipped:,}.")
+
+
+def _recordings(sources: list[str]) -> Iterator[Recording]:
+    for source in sources:
+        if os.path.exists(source):
+            yield from read_recordings(Path(source))
+            continue
+        try:
+            yield stored_recording(open_store(), source)
+        except UsageError as error:
+            raise UsageError(f"There is no file named {source!r}. {error}") from None
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
