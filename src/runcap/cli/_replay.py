@@ -1,6 +1,5 @@
 """`runcap replay`: try a loop policy on recorded runs."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,9 @@ from typing import Annotated
 import typer
 
 from runcap._errors import UsageError
+from runcap._text import printable
+from runcap.cli._options import Json
+from runcap.cli._output import print_json
 from runcap.loops import Policy, Strict
 from runcap.reports import Recording, judge, read_recordings, stored_recording
 from runcap.store import open_store
@@ -32,7 +34,7 @@ def replay(
     polling: Annotated[
         list[str] | None, typer.Option(metavar="TOOL", help="A tool declared polling=True. May be repeated.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each run.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show where a loop policy would have stopped recorded runs. Nothing is run or spent."""
     policy: Policy = "progress"
@@ -44,12 +46,12 @@ def replay(
         judgement = judge(recording, policy, polling or ())
         runs += 1
         if as_json:
-            print(json.dumps(judgement._asdict()))
+            print_json(judgement._asdict())
         elif judgement.stop is not None:
             step, steps = judgement.stop + 1, len(recording.steps)
             stopped, skipped = stopped + 1, skipped + steps - step
             place = f"{'after' if judgement.executed else 'before'} step {step} of {steps}"
-            print(_printable(f"{judgement.id}: stops {place}. {judgement.reason}"))
+            print(printable(f"{judgement.id}: stops {place}. {judgement.reason}"))
     if not as_json:
         print(f"Runs that would be stopped: {stopped:,} of {runs:,}. Later steps saved: {skipped:,}.")
 
@@ -63,7 +65,3 @@ def _recordings(sources: list[str]) -> Iterator[Recording]:
             yield stored_recording(open_store(), source)
         except UsageError as error:
             raise UsageError(f"There is no file named {source!r}. {error}") from None
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
