@@ -1,8 +1,10 @@
 """Every test gets its own store and settings, no keys, and base URLs that lead nowhere."""
 
+import importlib.util
 import os
 
 import pytest
+from postgres_server import PostgresServer, binaries
 
 from runcap.store import close_stores
 from runcap.testing import FakeProvider
@@ -10,8 +12,53 @@ from runcap.testing import FakeProvider
 NOWHERE = "http://127.0.0.1:9"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="Give every test a PostgreSQL store.")
+
+
+@pytest.fixture(scope="session")
+def postgres_installed():
+    if not (binaries() and importlib.util.find_spec("psycopg")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL or psycopg is not installed.")
+
+
+@pytest.fixture(scope="session")
+def postgres_server(postgres_installed):
+    """One for each test process. A test that stops it must start it again."""
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    with postgres_server.database() as url:
+        yield url
+
+
+@pytest.fixture
+def on_postgres(postgres_url, isolated, monkeypatch):
+    """The test's store is an empty PostgreSQL database."""
+    monkeypatch.setenv("RUNCAP_STORE", postgres_url)
+    yield postgres_url
+    close_stores()
+
+
+@pytest.fixture
+def on_sqlite(isolated, tmp_path, monkeypatch):
+    """The test's store is a file, even under --postgres."""
+    monkeypatch.setenv("RUNCAP_STORE", str(tmp_path / "runcap.db"))
+    return tmp_path / "runcap.db"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def each_store(request):
+    """Runs the test on both stores. Name it before any fixture that opens the store."""
+    request.getfixturevalue(f"on_{request.param}")
+    return request.param
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "OPENAI_")) or name == "RUNCAP_CONFIG":
             monkeypatch.delenv(name)
@@ -19,7 +66,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{NOWHERE}/v1")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    monkeypatch.setenv("RUNCAP_STORE", str(tmp_path / "runcap.db"))
+    everywhere = request.config.getoption("--postgres")
+    store = request.getfixturevalue("postgres_url") if everywhere else tmp_path / "runcap.db"
+    monkeypatch.setenv("RUNCAP_STORE", str(store))
     monkeypatch.chdir(tmp_path)
     yield
     close_stores()

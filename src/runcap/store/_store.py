@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import platformdirs
 
-from runcap._errors import UsageError
+from runcap._errors import UsageError, import_extra
 from runcap._io import IO
 from runcap.store._breakers import Breakers
 from runcap.store._database import Database
@@ -83,7 +83,12 @@ def close_stores() -> None:
 
 
 def _connect(location: str) -> Database:
-    return SQLite(Path(location))
+    if not is_postgres(location):
+        return SQLite(Path(location))
+    import_extra("psycopg", "postgres")
+    from runcap.store._postgres import Postgres
+
+    return Postgres(location)
 
 
 def _unlock_after_fork() -> None:
