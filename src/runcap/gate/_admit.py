@@ -91,7 +91,7 @@ async def admit(
             terms.earlier, usage = None, Usage(earlier.input_tokens, output_tokens=earlier.output_tokens)
             answered = memory.conversations.read(target.api, earlier.body, target.host, target.path)
             memory.conversations.answered(answered, Reply(whole=True, usage=usage))
-        request = memory.conversations.read(target.api, body, target.host, target.path)
+        request = memory.conversations.read(target.api, body, target.host, target.path, target.port)
     except Unreadable as error:
         raise Stopped(
             f"This request cannot be metered, so it was refused: {error}", Reason.UNMETERED
