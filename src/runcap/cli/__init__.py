@@ -1,67 +1,126 @@
 """The `runcap` command. Its modules parse and print; each is imported only when its command is wanted."""
 
 import importlib
+import io
+import logging
+import os
 import sys
 from collections.abc import Iterable
+from typing import Annotated
 
 import typer
 
-from runcap._errors import RuncapError, Stopped
+from runcap._errors import AlreadyRunning, RuncapError, Stopped
 from runcap._status import Reason
-from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, EXIT_USAGE, say
+from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, EXIT_USAGE, LogHandler, say
 
-_COMMANDS = {
-    "run": "_run:run",
-    "resume": "_run:resume",
-    "exec": "_gateway:exec_",
-    "gateway": "_gateway:gateway",
-    "demo": "_demo:demo",
-    "runs": "_runs:runs",
-    "show": "_show:show",
-    "log": "_runs:log",
-    "stop": "_limits:stop",
-    "limits": "_limits:limits",
-    "reset": "_limits:reset",
-    "prices": "_prices:prices",
-    "report": "_report:report",
-    "dashboard": "_report:dashboard",
-    "alerts": "_alerts:alerts",
-    "submit": "_jobs:submit",
-    "worker": "_jobs:worker",
-    "dead": "_jobs:dead",
-    "replay": "_replay:replay",
-    "check": "_upkeep:check",
-    "prune": "_upkeep:prune",
+_PANELS = {
+    "Run": {
+        "demo": "_demo:demo",
+        "run": "_run:run",
+        "resume": "_run:resume",
+        "exec": "_gateway:exec_",
+        "gateway": "_gateway:gateway",
+    },
+    "Look": {
+        "runs": "_runs:runs",
+        "show": "_show:show",
+        "log": "_runs:log",
+        "report": "_report:report",
+        "dashboard": "_report:dashboard",
+        "alerts": "_alerts:alerts",
+    },
+    "Control": {
+        "limits": "_limits:limits",
+        "stop": "_limits:stop",
+        "reset": "_limits:reset",
+        "prices": "_prices:prices",
+    },
+    "Jobs": {
+        "submit": "_jobs:submit",
+        "worker": "_jobs:worker",
+        "dead": "_jobs:dead",
+    },
+    "Upkeep": {
+        "replay": "_replay:replay",
+        "check": "_upkeep:check",
+        "prune": "_upkeep:prune",
+    },
 }
+_COMMANDS = {name: (panel, home) for panel, homes in _PANELS.items() for name, home in homes.items()}
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 
 def build_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
     app = typer.Typer(
-        name="runcap", add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+        name="runcap",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
     )
     app.callback()(_root)
     for name in names:
-        module, function = _COMMANDS[name].split(":")
+        panel, home = _COMMANDS[name]
+        module, function = home.split(":")
         command = getattr(importlib.import_module(f"runcap.cli.{module}"), function)
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+            app.add_typer(command, name=name, rich_help_panel=panel)
         else:
-            app.command(name, context_settings=_TAKES_A_COMMAND if name == "exec" else {})(command)
+            settings = _TAKES_A_COMMAND if name == "exec" else {}
+            app.command(name, context_settings=settings, rich_help_panel=panel)(command)
     return app
 
 
-def _root() -> None:
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"runcap {version('runcap')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """Hard ceilings for LLM agents: no endless loops, no overspending, no lost work."""
 
 
 def main() -> None:
-    named = [name for name in sys.argv[1:2] if name in _COMMANDS]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an answer is paid for, whatever the locale
+    log = logging.getLogger("runcap")
+    log.addHandler(LogHandler(logging.WARNING))
+    log.propagate = False  # an agent's own `basicConfig` would print each record again, unescaped
     try:
-        build_app(named or _COMMANDS)(prog_name="runcap")
-    except Stopped as stop:
-        say(f"runcap: {stop}")
-        sys.exit(EXIT_FAILED if stop.reason == Reason.STORE else EXIT_GUARD)
+        code = _dispatch(sys.argv[1:] or ["--help"])
+        sys.stdout.flush()
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has seen enough
+            say(f"runcap: {error}")
+        # Python flushes once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = EXIT_FAILED
+    sys.exit(code)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    """Run one command, and give its exit code."""
+    named = [name for name in arguments[:1] if name in _COMMANDS]
+    try:
+        app = build_app([] if arguments[0] == "--version" else named or _COMMANDS)
+        return app(arguments, prog_name="runcap", standalone_mode=False) or 0
+    except KeyboardInterrupt:
+        return 130
+    except typer.Abort:
+        return EXIT_FAILED
+    except typer.TyperException as error:
+        if message := " ".join(error.format_message().split()):  # empty once a group has printed its help
+            say(f"runcap: {message} (see `{' '.join(['runcap', *named])} --help`)")
+        return error.exit_code
     except RuncapError as error:
         say(f"runcap: {error}")
-        sys.exit(EXIT_USAGE)
+        if isinstance(error, Stopped):
+            return EXIT_FAILED if error.reason == Reason.STORE else EXIT_GUARD
+        return EXIT_FAILED if isinstance(error, AlreadyRunning) else EXIT_USAGE

@@ -1,17 +1,23 @@
 """Printing. Whatever came from a user, a model or a tool goes through `printable`."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
+from itertools import islice
 from typing import Any
+
+from rich.cells import cell_len
 
 from runcap._text import printable
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_GUARD = 3
+
+_MEASURED_ROWS = 1000
 
 
 def say(text: str) -> None:
@@ -31,12 +37,32 @@ def _jsonable(value: object) -> object:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
-    """Aligned columns, for lists that fit in memory. The headings in `right` are set flush right."""
-    lines = [
-        list(headings),
-        *([printable("" if cell is None else str(cell)) for cell in row] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = zip(headings, line, widths, strict=True)
-        print("  ".join(c.rjust(w) if name in right else c.ljust(w) for name, c, w in cells).rstrip())
+    """Aligned columns, in constant memory. The headings in `right` are set flush right."""
+    lines = ([printable("" if cell is None else str(cell)) for cell in row] for row in rows)
+    batch, widths = [list(headings), *islice(lines, _MEASURED_ROWS)], [0] * len(headings)
+    while batch:
+        columns = zip(widths, zip(*batch, strict=True), strict=True)
+        widths = [max(width, *map(cell_len, column)) for width, column in columns]
+        for line in batch:
+            cells = zip(headings, line, widths, strict=True)
+            print("  ".join(_pad(cell, width, name in right) for name, cell, width in cells).rstrip())
+        batch = list(islice(lines, _MEASURED_ROWS))
+
+
+def _pad(cell: str, width: int, flush_right: bool) -> str:
+    padding = " " * (width - cell_len(cell))
+    return padding + cell if flush_right else cell + padding
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class LogHandler(logging.Handler):
+    """The operator's log. Tracebacks quote what models and web pages wrote, so it goes through `say`."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            say("runcap: " + self.format(record).replace("\n", "\n  "))
+        except Exception:
+            self.handleError(record)

@@ -1,0 +1,136 @@
+"""An agent's run as a command: the live line, signals, the answer and the exit code."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import asdict, fields
+from typing import Any
+
+import pydantic_core
+import typer
+
+from runcap._errors import RuncapError
+from runcap._money import dollars, to_nanos
+from runcap._settings import load_settings
+from runcap._status import Reason, Status
+from runcap._text import printable
+from runcap.agent import Event, Result, stored_result
+from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, counted, print_json, say
+from runcap.store import open_store
+
+log = logging.getLogger("runcap")
+
+_EXIT_SIGNAL = 128
+"""Plus the signal's number, as shells report it."""
+
+
+def drive(events: AsyncGenerator[Event, None], as_json: bool) -> None:
+    """Follow a run to its end, print its result and exit."""
+    signals: list[int] = []
+    # What the agent's own code prints is no part of the answer.
+    with contextlib.redirect_stdout(sys.stderr), _progress() as show:
+        result = asyncio.run(_follow(events, show, signals))
+    code = report(result, as_json) if result else EXIT_FAILED
+    raise typer.Exit(_EXIT_SIGNAL + signals[0] if signals and code else code)
+
+
+def _progress() -> contextlib.AbstractContextManager[Callable[[Event], None]]:
+    if not sys.stderr.isatty():
+        return contextlib.nullcontext(lambda event: None)
+    from runcap.cli._live import live_line
+
+    return live_line()
+
+
+async def _follow(
+    events: AsyncGenerator[Event, None], show: Callable[[Event], None], signals: list[int]
+) -> Result | None:
+    """None if it was interrupted before there was a run."""
+    result = None
+    try:
+        with _cancelled_by_signals(signals):
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    show(event)
+                    result = event.result
+    except (asyncio.CancelledError, Exception) as error:
+        run_id = getattr(error, "runcap_run", None)
+        if isinstance(error, Exception):
+            if run_id is None:
+                raise
+            # A mistake in the agent's own code, such as its `commit`, needs the traceback.
+            log.error("%s", error, exc_info=not isinstance(error, RuncapError))
+        if run_id is not None:
+            return saved_result(run_id)
+    return result
+
+
+@contextlib.contextmanager
+def _cancelled_by_signals(received: list[int]) -> Iterator[None]:
+    """Cancelling lets the run settle its call and save its state. A second signal does not wait for that."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def cancel(number: int, frame: object) -> None:
+        received.append(number)
+        if task is None or len(received) > 1:
+            raise KeyboardInterrupt
+        loop.call_soon_threadsafe(task.cancel)
+
+    before = {number: signal.signal(number, cancel) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def saved_result(run_id: str) -> Result:
+    store = open_store()
+    row = store.runs.find(run_id)
+    if row.status == Status.RUNNING:
+        message = "Its end was not recorded here."
+        return Result(row.id, Status.STOPPED, Reason.STORE, "run", message, steps=row.steps)
+    return stored_result(store, row, load_settings().tools.max_result_chars)
+
+
+def report(result: Result, as_json: bool) -> int:
+    """Print the answer on stdout and the summary on stderr, and give the exit code."""
+    try:
+        if as_json:
+            print_json(_as_json(result))
+        elif result.status in (Status.COMPLETED, Status.COMPLETED_PARTIAL):
+            # A pipe may end in a terminal too, so it gets the same care.
+            print(printable(result.text.replace("\r\n", "\n"), keep="\n\t").rstrip("\n"))
+        sys.stdout.flush()
+    except OSError as error:
+        say(f"runcap: The answer was not written ({error.strerror}). To see it: runcap show {result.id}")
+        raise
+    say(_summary(result))
+    if result.status == Status.COMPLETED:
+        return 0
+    failed = result.status in (Status.FAILED, Status.REJECTED) or result.reason == Reason.STORE
+    return EXIT_FAILED if failed else EXIT_GUARD
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    return {field.name: getattr(result, field.name) for field in fields(result)} | {
+        "output": pydantic_core.to_jsonable_python(result.output, inf_nan_mode="null"),
+        "tool_results": [asdict(one) for one in result.tool_results],
+    }
+
+
+def _summary(result: Result) -> str:
+    ending = result.status if result.status == Status.COMPLETED else f"{result.status} ({result.reason})"
+    figures = [dollars(to_nanos(result.usd)), counted(result.steps, "step")]
+    if result.tool_counts:
+        figures.append(counted(sum(result.tool_counts.values()), "tool call"))
+    lines = [f"Run {result.id} {ending}: {', '.join(figures)}.", result.message]
+    if result.status == Status.REJECTED:
+        lines.append(f"To read the answer: runcap show {result.id}")
+    resumable = result.status != Status.COMPLETED and result.reason != Reason.STORE
+    if resumable and "runcap resume" not in result.message and load_settings().store.transcripts:
+        lines.append(f"To go on: runcap resume {result.id}")
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,132 @@
+"""`runcap run` and `runcap resume`: from flags, or from what a run stored, to an agent."""
+
+import contextlib
+import os
+import re
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import runcap
+from runcap._errors import UsageError
+from runcap._status import Status
+from runcap.cli._options import Json, Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
+
+if TYPE_CHECKING:
+    from runcap.store import RunRow
+
+ANTHROPIC_MODEL = "claude-opus-5-5"
+OPENAI_MODEL = "gpt-6.1-sol"
+
+AgentName = Annotated[
+    str | None, typer.Option("--agent", metavar="MODULE:NAME", help="A runcap.Agent in your own code.")
+]
+
+
+def run(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="What to do, in quotes.")],
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"Unless set, {ANTHROPIC_MODEL}; or {OPENAI_MODEL} if OpenAI's is the only key."),
+    ] = None,
+    api: Annotated[
+        str | None,
+        typer.Option(help="anthropic-messages, openai-responses or openai-chat. The model's, unless set."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    browse: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="Give it a browser that reaches only this site. May be repeated."),
+    ] = None,
+    agent_name: AgentName = None,
+    usd: Usd = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    seconds: Seconds = None,
+    key: Key = None,
+    label: Labels = None,
+    as_json: Json = False,
+) -> None:
+    """Run an agent on a task, within $1, 25 steps and 600 seconds unless set."""
+    limits, labels = limits_of(usd, steps, tokens, seconds), labels_of(label)
+    flags = {"--model": model, "--api": api, "--system": system, "--browse": browse}
+    if agent_name is not None and (named := [flag for flag, value in flags.items() if value is not None]):
+        raise UsageError(f"{named[0]} cannot be used with --agent. Set that in the agent's own code.")
+    if any(re.search(r"://[^/]*@", url) for url in browse or ()):
+        raise UsageError("--browse takes no user name or password: the URL is stored and sent to the model.")
+
+    from runcap.agent import adapted
+    from runcap.cli._drive import drive
+
+    origin: dict[str, Any]
+    if agent_name is not None:
+        agent, origin = _load(agent_name), {"agent": agent_name, "folder": os.getcwd()}
+    else:
+        if browse:
+            system = "\n\n".join(filter(None, [system, f"Start browsing at: {' '.join(browse)}"]))
+        agent = _build(_default_model(api) if model is None else model, api, system, browse or [])
+        origin = {"browse": browse or []}
+    agent = adapted(agent, budget=replace(agent.budget, **limits), origin=origin)
+    drive(agent.astream(task, key=key, labels=labels), as_json)
+
+
+def resume(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="Its id, the start of its id, or its key.")],
+    agent_name: AgentName = None,
+    usd: Usd = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    seconds: Seconds = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with a run that was stopped. A limit that you name is its new total."""
+    limits = limits_of(usd, steps, tokens, seconds)
+
+    from runcap._io import ASYNC
+    from runcap.agent import resumed_events, stored_setup
+    from runcap.cli._drive import drive, report, saved_result
+    from runcap.cli._store import current_store
+
+    store = current_store()
+    row = store.runs.find(run_id)
+    if agent_name is None and row.kind == "agent" and row.status == Status.COMPLETED:
+        raise typer.Exit(report(saved_result(row.id), as_json))
+    agent = _rebuild(row, stored_setup(store, row)) if agent_name is None else _load(agent_name)
+    drive(resumed_events(agent, ASYNC, row.id, limits, stream=True), as_json)
+
+
+def _default_model(api: str | None) -> str:
+    only_openai = os.environ.get("OPENAI_API_KEY") and not os.environ.get("ANTHROPIC_API_KEY")
+    return OPENAI_MODEL if (api.startswith("openai") if api else only_openai) else ANTHROPIC_MODEL
+
+
+def _build(model: str, api: Any, system: str | None, sites: list[str]) -> "runcap.Agent":
+    return runcap.Agent(model, [runcap.browser_tool(*sites)] if sites else [], system=system, api=api)
+
+
+def _load(name: str) -> "runcap.Agent":
+    from runcap.agent import load_agent
+
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer alone
+        return load_agent(name)
+
+
+def _rebuild(row: "RunRow", setup: dict[str, Any]) -> "runcap.Agent":
+    origin = setup["origin"] or {}
+    if "agent" in origin:
+        try:
+            return _load(origin["agent"])
+        except UsageError as error:
+            began = (
+                f"Run {row.id} began with --agent {origin['agent']} in {origin.get('folder', 'its folder')}"
+            )
+            raise UsageError(f"{began}. Resume it there, or name its agent with --agent. {error}") from None
+    if "browse" not in origin and setup["needs_code"]:
+        raise UsageError(
+            f"Run {row.id} needs its agent's code, which the store does not hold. Name the agent:"
+            f" runcap resume {row.id} --agent MODULE:NAME"
+        )
+    terms = setup["fingerprint"]
+    return _build(terms["model"], terms["api"], setup["system"], origin.get("browse", []))
