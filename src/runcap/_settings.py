@@ -4,7 +4,7 @@ import difflib
 import os
 import tomllib
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from zoneinfo import ZoneInfo
@@ -151,6 +151,11 @@ class Settings(_Table):
     tools: ToolSettings = Field(default_factory=ToolSettings)
     store: StoreSettings = Field(default_factory=StoreSettings)
     alerts: AlertSettings = Field(default_factory=AlertSettings)
+
+    @cached_property
+    def webhooks(self) -> tuple[str, ...]:
+        """Those of both files, so that a project cannot silence the user's."""
+        return (self.alerts.webhook,) if self.alerts.webhook else ()
 
 
 def settings_files() -> list[Path]:

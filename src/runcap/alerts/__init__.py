@@ -1,13 +1,117 @@
-"""Which alerts are due, and their delivery. Nothing here may raise into a call, or delay one."""
+"""Which alerts are due, and their delivery. Nothing here may raise into a call, or wait for a webhook."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterable, Iterator
 
 from runcap._errors import Stopped
+from runcap._money import dollars
 from runcap._settings import Settings
+from runcap._status import Reason
+from runcap.alerts import _courier, _stops, _totals, _webhook
+from runcap.alerts._alert import Alert, Kind, describe, details, log, raise_alert
+from runcap.alerts._courier import flush
+from runcap.alerts._webhook import fields_of, host_of
 from runcap.store import RunRow, Settled, Store
+from runcap.store._alerts import HOUR, AlertRow
+
+__all__ = [
+    "Kind",
+    "breaker_opened",
+    "call_settled",
+    "dead_letter",
+    "fields_of",
+    "flush",
+    "host_of",
+    "run_stopped",
+    "send_test",
+]
 
 
 def call_settled(store: Store, settings: Settings, settled: Settled, breaker: str) -> None:
-    pass
+    _raise(
+        store, settings, _after_call(store, settings, settled, breaker), settled.run.id, settled.run.labels
+    )
 
 
 def run_stopped(store: Store, settings: Settings, run: RunRow, stop: Stopped) -> None:
-    pass
+    _raise(store, settings, _stops.alerts_of(store, settings, run, stop), run.id, run.labels)
+
+
+def breaker_opened(store: Store, settings: Settings, run: RunRow, breaker: str) -> None:
+    """For a tool's breaker; a provider's is found in `call_settled`."""
+    _raise(store, settings, _breaker(store, breaker), run.id, run.labels)
+
+
+def dead_letter(
+    store: Store,
+    settings: Settings,
+    *,
+    run_id: str | None,
+    key: str | None,
+    reason: str,
+    message: str,
+    usd_nanos: int,
+) -> None:
+    """A job was given up. If it is replayed and dies again, in a new run or hour, that is a new alert."""
+
+    def due() -> Iterator[Alert]:
+        said = "" if reason in (Reason.LOOP, Reason.CHECK) else f" {message:.500}"  # those quote its work
+        job = f"The job {key!r}" if key else f"The job of run {run_id}"
+        text = f"{job} was given up ({reason}) after {dollars(usd_nanos)}.{said} See: runcap dead"
+        cause = run_id, key, str(reason), usd_nanos, _hour(store)
+        yield Alert(Kind.DEAD_LETTER, cause, text, details(reason, None, usd_nanos))
+
+    try:
+        runs = store.runs.get([run_id]) if run_id else []
+    except Stopped:
+        runs = []
+    _raise(store, settings, due(), run_id, runs[0].labels if runs else "{}")
+
+
+def send_test(url: str) -> str | None:
+    """Post a test alert now, once. Returns why it failed, if it did."""
+    about = '{"reason": null, "scope": null, "usd": null, "labels": {}}'
+    alert = AlertRow(secrets.token_hex(12), time.time(), "test", "Alerts will arrive here.", None, about, 1)
+    failure = _webhook.post(url, alert)
+    return failure.why if failure else None
+
+
+def _raise(store: Store, settings: Settings, due: Iterable[Alert], run_id: str | None, labels: str) -> None:
+    """`due` is a generator, so that its failures are caught here too."""
+    try:
+        for alert in due:
+            raise_alert(store, settings, alert, run_id, labels)
+        _courier.wake(store.database, settings.webhooks, only_if_due=True)
+    except Exception as error:
+        # A store that is down is reported by the next call, which it refuses.
+        level = logging.INFO if isinstance(error, Stopped) else logging.WARNING
+        log.log(level, "An alert may have been missed in run %s: %r", run_id, error)
+
+
+def _after_call(store: Store, settings: Settings, settled: Settled, breaker: str) -> Iterator[Alert]:
+    call = settled.call
+    if settled.opened_breaker:
+        yield from _breaker(store, breaker)
+    if call.nanos > call.held_nanos:
+        why = "Check that model's price and tier." if call.bounded else "Its request was unbounded."
+        message = (
+            f"A call to {breaker} in run {describe(settled.run)} cost {dollars(call.nanos)}, above the"
+            f" {dollars(call.held_nanos)} held for it, so a limit may have been passed. {why}"
+        )
+        cause = breaker, call.bounded, _hour(store)
+        yield Alert(Kind.OVERRUN, cause, message, details(Reason.USD, None, call.nanos))
+    yield from _totals.alerts_of(store, settings, call)
+
+
+def _breaker(store: Store, name: str) -> Iterator[Alert]:
+    message = (
+        f"The breaker for {name} opened after repeated failures. Calls to it are refused until a probe"
+        " succeeds, or until: runcap reset"
+    )
+    yield Alert(Kind.BREAKER, (name, _hour(store)), message, details(Reason.BREAKER, f"breaker:{name}"))
+
+
+def _hour(store: Store) -> int:
+    return int(store.database.now() // HOUR)

@@ -1,0 +1,82 @@
+"""The alerts that a stop brings: `limit`, `loop` and `tripwire`."""
+
+import json
+from collections.abc import Iterator
+
+from runcap._errors import Stopped
+from runcap._money import dollars
+from runcap._settings import Limit, Settings
+from runcap._status import Reason
+from runcap.alerts._alert import Alert, Kind, describe, details
+from runcap.alerts._totals import amount_of
+from runcap.store import LIMIT_COLUMNS, Allowance, RunRow, Store
+from runcap.store._usage import Totals, period_of
+
+_ALERTED = (*LIMIT_COLUMNS, Reason.CALLS, Reason.LOOP, Reason.NESTING)
+
+
+def alerts_of(store: Store, settings: Settings, before: RunRow, stop: Stopped) -> Iterator[Alert]:
+    """`before` is the run as it stood before this stop."""
+    # A stop is repeated to every later call, even in another period. A nesting stop is there from birth.
+    if stop.reason not in _ALERTED or before.stop_reason not in (None, Reason.NESTING):
+        return
+    family = {run.id: run for run in store.runs.get([before.id, *before.ancestors.split()])}
+    run = family.pop(before.id, before)
+    if not run.stop_reason:
+        return  # only calls in flight were in its way, and it may try again
+    labels, now = json.loads(run.labels), store.database.now()
+    allowances = [_allowance(limit, labels, now) for limit in settings.limits]
+    tripwires = {allowance.name for allowance in allowances if allowance.limit.latch}
+    # Whichever limit a stop names, it trips every tripwire that the call did not fit.
+    tripped = [latch for latch in store.ledger.latches() if latch.name in tripwires] if tripwires else []
+    for latch in tripped:
+        scope = f"limit:{latch.name}"
+        said = stop.message if stop.scope == scope else "Calls are refused until: runcap reset"
+        message = f"Run {describe(run)} met the tripwire {latch.name!r}. {said}"
+        topic = (latch.name.partition("=")[0],)
+        yield Alert(Kind.TRIPWIRE, (latch.name, latch.time), message, details(latch.reason, scope), topic)
+
+    whose, _, name = stop.scope.partition(":")
+    if whose != "limit":
+        owners = [run] if whose == "run" else [family[name]] if name in family else store.runs.get([name])
+        yield from (_own(owner, run, stop) for owner in owners)
+    elif all(name != latch.name for latch in tripped) and not _is_inherited(stop, family):
+        yield from _standing([one for one in allowances if one.name == name], run, stop)
+
+
+def _allowance(limit: Limit, labels: dict[str, str], now: float) -> Allowance:
+    return Allowance(limit, period_of(limit, now), labels.get(limit.each or "", ""), Totals())
+
+
+def _is_inherited(stop: Stopped, ancestors: dict[str, RunRow]) -> bool:
+    return any(ancestor.stop_scope == stop.scope for ancestor in ancestors.values())
+
+
+def _own(owner: RunRow, run: RunRow, stop: Stopped) -> Alert:
+    """A limit that was raised and is hit again is a new cause; so is a loop after a resume."""
+    about = details(stop.reason, stop.scope, owner.spent_nanos)
+    if stop.reason == Reason.LOOP:
+        # The evidence quotes the transcript, so it stays with the run.
+        message = (
+            f"Run {describe(owner)} was stopped as a loop, after {owner.steps:,} steps and"
+            f" {dollars(owner.spent_nanos)}. See: runcap show {owner.id}"
+        )
+        return Alert(Kind.LOOP, (owner.id, owner.epoch), message, about)
+    if stop.reason == Reason.NESTING:
+        cause = (*run.ancestors.split()[-1:], stop.reason, None)
+    else:
+        cause = (owner.id, stop.reason, getattr(owner, LIMIT_COLUMNS.get(stop.reason, "epoch")))
+    return Alert(Kind.LIMIT, cause, f"Run {describe(run)} was stopped. {stop.message}", about)
+
+
+def _standing(allowances: list[Allowance], run: RunRow, stop: Stopped) -> Iterator[Alert]:
+    """Of several limits with one name, it is the lowest that refuses."""
+    sized = [(size, one) for one in allowances if (size := amount_of(one.limit, stop.reason)) is not None]
+    for size, one in sorted(sized, key=lambda pair: pair[0])[:1]:
+        yield Alert(
+            Kind.LIMIT,
+            (one.period, one.value, stop.reason, size),
+            f"Run {describe(run)} was stopped by a standing limit. {stop.message}",
+            details(stop.reason, stop.scope),
+            (one.limit.per, one.limit.each),
+        )

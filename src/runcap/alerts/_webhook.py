@@ -1,0 +1,91 @@
+"""One alert as an HTTP request. The URL is a secret: only its host is ever shown."""
+
+import contextvars
+import html
+import json
+import logging
+import re
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from runcap._text import printable
+from runcap.store._alerts import POSTS_PER_HOUR, AlertRow
+
+TIMEOUT_SECONDS = 10
+_SLACK_CHARS = 2_900
+_RETRIED_STATUSES = (408, 425, 429)
+_BROADCAST = re.compile(r"@(?=all|channel|everyone|here)", re.IGNORECASE)
+
+_posting = contextvars.ContextVar("runcap_posting", default=False)
+
+
+class Failure(NamedTuple):
+    why: str
+    retryable: bool
+    retry_after: float = 0
+
+
+def host_of(url: str) -> str:
+    return urlsplit(url).hostname or ""
+
+
+def fields_of(alert: AlertRow) -> dict[str, Any]:
+    """What the webhook, the log and `runcap alerts --json` have in common."""
+    return {
+        "id": alert.id,
+        "time": datetime.fromtimestamp(alert.time, UTC).isoformat(),
+        "kind": alert.kind,
+        "message": alert.message,
+        "run": alert.run,
+        **json.loads(alert.details),
+    }
+
+
+def headline(alert: AlertRow) -> str:
+    text = f"runcap {alert.kind}: {printable(alert.message)}"
+    if alert.place == POSTS_PER_HOUR:
+        text += f" That makes {POSTS_PER_HOUR} like it this hour; for any more, see: runcap alerts"
+    return text
+
+
+def _for_slack(text: str) -> dict[str, Any]:
+    """Escaping rules out mentions and links. A plain block also rules out formatting and bare URLs."""
+    # Slack's imitators notify a whole channel on the bare word.
+    text = html.escape(_BROADCAST.sub("@\u200b", text), quote=False)[:_SLACK_CHARS]
+    block = {"type": "section", "text": {"type": "plain_text", "text": text, "emoji": False}}
+    return {"text": text, "blocks": [block], "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not _posting.get()
+
+
+def post(url: str, alert: AlertRow) -> Failure | None:
+    import httpx2
+
+    # httpx2 logs the whole URL of each request.
+    logging.getLogger("httpx2").addFilter(_is_not_ours)
+    body = fields_of(alert) | _for_slack(headline(alert))
+    token = _posting.set(True)
+    try:
+        # As a stream, so that the reply's body is never read.
+        with httpx2.stream("POST", url, json=body, timeout=TIMEOUT_SECONDS, follow_redirects=False) as reply:
+            return _failure_of(reply.status_code, reply.headers.get("retry-after", ""))
+    except httpx2.TimeoutException:
+        return Failure(f"no answer in {TIMEOUT_SECONDS} s", True)
+    except httpx2.ConnectError as error:
+        return Failure(f"no connection: {printable(str(error)):.100}", True)
+    except Exception as error:  # its text may quote the URL
+        return Failure(type(error).__name__, isinstance(error, httpx2.TransportError))
+    finally:
+        _posting.reset(token)
+
+
+def _failure_of(status: int, retry_after: str) -> Failure | None:
+    if status < 300:
+        return None
+    if status < 400:
+        return Failure(f"HTTP {status}, a redirect, which is not followed", False)
+    seconds = float(retry_after) if retry_after.isdecimal() else 0
+    return Failure(f"HTTP {status}", status >= 500 or status in _RETRIED_STATUSES, seconds)
