@@ -12,6 +12,7 @@ from runcap._errors import UsageError, import_extra
 from runcap._io import IO
 from runcap.store._breakers import Breakers
 from runcap.store._database import Database
+from runcap.store._jobs import Jobs
 from runcap.store._journal import Journal
 from runcap.store._lease import Lease
 from runcap.store._ledger import Ledger
@@ -28,6 +29,7 @@ class Store:
         self.runs = Runs(database)
         self.journal = Journal(database)
         self.breakers = Breakers(database)
+        self.jobs = Jobs(database)
         self._lease = Lease(database, self.ledger)
 
     @property

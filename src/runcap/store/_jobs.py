@@ -1,0 +1,268 @@
+"""What has become of each job. Deliveries may repeat or get lost; these rows are the truth.
+
+    waiting ► running ► done
+       ▲         ├────► paused ► waiting, once its limit or breaker allows
+       └─────────┤
+                 └────► dead ► waiting (retried), or dropped
+
+Each claim raises `deliveries`, and only the latest claim can say how the job ended.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from runcap._errors import KeyConflict, UsageError
+from runcap._text import storable
+from runcap.store._database import Database, Transaction, marks
+
+_BATCH = 500
+_PAUSES_LOCK = "pauses"
+_SUBMIT_LOCK = "submit"
+_RUN_OF_JOB = "runs.name = jobs.name AND runs.key = jobs.key"
+
+KEPT_RUNS = (
+    f"SELECT runs.id FROM jobs JOIN runs ON {_RUN_OF_JOB}"
+    " WHERE jobs.state IN ('waiting', 'running', 'paused', 'dead') AND runs.status <> 'completed'"
+)
+"""The ids of the runs whose transcripts a job may still need."""
+
+
+class JobState(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    PAUSED = "paused"
+    DONE = "done"
+    DEAD = "dead"
+    DROPPED = "dropped"
+
+
+class JobRow(NamedTuple):
+    id: str
+    agent: str
+    """As `module:attribute`."""
+    name: str
+    """The agent's own name, which is the namespace of `key`."""
+    key: str
+    task: str | None
+    """Erased once it is done or dropped."""
+    task_hash: str
+    labels: str
+    folder: str
+    """Where it was submitted."""
+    place: int = 0
+    """Its position among those submitted with it."""
+    submitted: float = 0
+    changed: float = 0
+    due: float = 0
+    state: str = JobState.WAITING.value
+    owner: str | None = None
+    deliveries: int = 0
+    crashes: int = 0
+    """Those in a row at `crash_step`."""
+    crash_step: int = 0
+    limits: str = "{}"
+    """The totals that a retry gave it, as JSON."""
+    retry_epoch: int | None = None
+    """Its run's epoch when a person asked for a retry, so that one request resumes it once."""
+    scope: str | None = None
+    reason: str | None = None
+    message: str | None = None
+
+
+class Pause(NamedTuple):
+    scope: str
+    agent: str
+    terms: str
+    """How its limit or breaker stood. When that changes, its jobs go on."""
+    binds_others: int
+    """Whether the agent's other jobs under that scope wait too, without trying."""
+    message: str
+    time: float = 0
+
+
+class DeadLetter(NamedTuple):
+    key: str
+    run: str | None
+    """None if it never began."""
+    agent: str
+    reason: str
+    message: str
+    spent_nanos: int
+    time: float
+    steps: int
+    task: str
+    labels: str
+    job: str
+
+
+_SELECT = f"SELECT {', '.join(JobRow._fields)} FROM jobs"
+_INSERT = f"INSERT INTO jobs ({', '.join(JobRow._fields)}) VALUES ({marks(JobRow._fields)})"
+
+
+def dead_letters(database: Database) -> list[DeadLetter]:
+    """Oldest first. One whose run a person has since completed is none."""
+    rows = database.rows(
+        "SELECT jobs.key, runs.id, agent, jobs.reason, jobs.message, coalesce(spent_nanos, 0), changed,"
+        " coalesce(steps, 0), jobs.task, jobs.labels, jobs.id"
+        f" FROM jobs LEFT JOIN runs ON {_RUN_OF_JOB} AND runs.task_hash = jobs.task_hash"
+        " WHERE state = 'dead' AND coalesce(runs.status, '') <> 'completed' ORDER BY changed, jobs.id"
+    )
+    return [DeadLetter(*row) for row in rows]
+
+
+class Jobs:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, jobs: Sequence[JobRow]) -> list[str | None]:
+        """All or none. For each, the state in which its key already was, or None if it is new."""
+        states: list[str | None] = []
+        with self._database.transaction() as tx:
+            tx.lock(_SUBMIT_LOCK)
+            for start in range(0, len(jobs), _BATCH):
+                batch = jobs[start : start + _BATCH]
+                known = _known_keys(tx, batch)
+                for place, job in enumerate(batch, start):
+                    agent, task_hash, state = known.get((job.name, job.key), (None, job.task_hash, None))
+                    _check_same(job, agent, task_hash)
+                    states.append(state)
+                    if state is None:
+                        tx.run(_INSERT, job._replace(place=place, submitted=tx.now, changed=tx.now))
+                        known[job.name, job.key] = job.agent, job.task_hash, job.state
+        return states
+
+    def due(self, most: int) -> list[JobRow]:
+        """Oldest first, and without their tasks."""
+        sql = _SELECT.replace(" task,", " NULL,")
+        sql += " WHERE state = 'waiting' AND due <= ? ORDER BY submitted, place LIMIT ?"
+        return [JobRow(*row) for row in self._database.rows(sql, (self._database.now(), most))]
+
+    def claim(self, job_id: str, deliveries: int, owner: str) -> JobRow | None:
+        """None if this delivery is stale. Safe to repeat, in case the answer was lost."""
+        with self._database.transaction() as tx:
+            for row in tx.rows(f"{_SELECT} WHERE id = ? FOR UPDATE", (job_id,)):
+                job = JobRow(*row)
+                if (job.state, job.deliveries) == (JobState.WAITING, deliveries):
+                    return _update(tx, job, state="running", owner=owner, deliveries=deliveries + 1)
+                if (job.owner, job.deliveries) == (owner, deliveries + 1):
+                    return job
+        return None
+
+    def release(self, job: JobRow, state: JobState, *, wait_seconds: float = 0, **changes: Any) -> bool:
+        """End a claim. Says whether it still stood."""
+        with self._database.transaction() as tx:
+            if stands := _stands(tx, job):
+                erased = {"task": None} if state == JobState.DONE else {}
+                _update(
+                    tx, job, state=state.value, owner=None, due=tx.now + wait_seconds, **changes, **erased
+                )
+            return stands
+
+    def pause(self, job: JobRow, pause: Pause) -> bool:
+        """End a claim by making the job wait for `pause`."""
+        with self._database.transaction() as tx:
+            tx.lock(_PAUSES_LOCK)
+            if stands := _stands(tx, job):
+                _update(tx, job, state="paused", owner=None, scope=pause.scope)
+                tx.run(
+                    "INSERT INTO pauses VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (scope, agent)"
+                    " DO UPDATE SET binds_others = excluded.binds_others, message = excluded.message",
+                    pause._replace(message=storable(pause.message), time=tx.now),
+                )
+            return stands
+
+    def join(self, pause: Pause, job_ids: Sequence[str]) -> None:
+        """Make waiting jobs wait for a pause too, unless it is over."""
+        with self._database.transaction() as tx:
+            tx.lock(_PAUSES_LOCK)
+            tx.run(
+                f"UPDATE jobs SET state = 'paused', scope = ? WHERE id IN ({marks(job_ids)})"
+                " AND state = 'waiting' AND EXISTS (SELECT 1 FROM pauses WHERE scope = ? AND agent = ?)",
+                (pause.scope, *job_ids, pause.scope, pause.agent),
+            )
+
+    def lift(self, pause: Pause) -> None:
+        with self._database.transaction() as tx:
+            tx.lock(_PAUSES_LOCK)
+            which = "scope = ? AND agent = ?"
+            tx.run(f"DELETE FROM pauses WHERE {which}", pause[:2])
+            tx.run(
+                f"UPDATE jobs SET state = 'waiting', scope = NULL WHERE state = 'paused' AND {which}",
+                pause[:2],
+            )
+
+    def pauses(self) -> list[Pause]:
+        return [Pause(*row) for row in self._database.rows("SELECT * FROM pauses ORDER BY time")]
+
+    def living_owners(self) -> set[str]:
+        return {owner for (owner,) in self._database.rows("SELECT id FROM owners")}
+
+    def orphans(self) -> list[JobRow]:
+        """The claims of workers that have been buried."""
+        sql = f"{_SELECT} WHERE state = 'running' AND owner NOT IN (SELECT id FROM owners)"
+        return [JobRow(*row) for row in self._database.rows(sql)]
+
+    def unfinished(self) -> dict[str, int]:
+        """How many are in each state short of an end."""
+        sql = (
+            "SELECT state, count(*) FROM jobs WHERE state IN ('waiting', 'running', 'paused') GROUP BY state"
+        )
+        return dict(self._database.rows(sql))
+
+    def retry(self, letter: DeadLetter, limits: Mapping[str, Any]) -> None:
+        with self._database.transaction() as tx:
+            job = _dead(tx, letter)
+            epochs = tx.rows("SELECT epoch FROM runs WHERE name = ? AND key = ?", (job.name, job.key))
+            _update(
+                tx,
+                job,
+                state="waiting",
+                crashes=0,
+                limits=json.dumps(json.loads(job.limits) | dict(limits), default=str),
+                retry_epoch=epochs[0][0] if epochs else None,
+                reason=None,
+                message=None,
+            )
+
+    def drop(self, letter: DeadLetter) -> None:
+        with self._database.transaction() as tx:
+            _update(tx, _dead(tx, letter), state="dropped", task=None)
+
+
+def _known_keys(tx: Transaction, jobs: Sequence[JobRow]) -> dict[tuple[str, str], tuple[Any, ...]]:
+    """The agent, task and state behind each key. A run that was no job has only the task."""
+    names, keys = sorted({job.name for job in jobs}), [job.key for job in jobs]
+    among = f"name IN ({marks(names)}) AND key IN ({marks(keys)})"
+    rows = tx.rows(f"SELECT name, key, NULL, task_hash, NULL FROM runs WHERE {among}", (*names, *keys))
+    rows += tx.rows(f"SELECT name, key, agent, task_hash, state FROM jobs WHERE {among}", (*names, *keys))
+    return {row[:2]: row[2:] for row in rows}
+
+
+def _check_same(job: JobRow, agent: str | None, task_hash: str | None) -> None:
+    if task_hash != job.task_hash:
+        raise KeyConflict(f"The key {job.key!r} names another task, so nothing was queued. Use a new key.")
+    if agent not in (None, job.agent):
+        raise KeyConflict(
+            f"The key {job.key!r} names a job of {agent}, so nothing was queued. Use a new key, or give"
+            " each agent a name of its own: runcap.Agent(..., name=...)."
+        )
+
+
+def _stands(tx: Transaction, job: JobRow) -> bool:
+    rows = tx.rows("SELECT state, deliveries FROM jobs WHERE id = ? FOR UPDATE", (job.id,))
+    return rows == [(JobState.RUNNING, job.deliveries)]
+
+
+def _dead(tx: Transaction, letter: DeadLetter) -> JobRow:
+    for row in tx.rows(f"{_SELECT} WHERE id = ? AND state = 'dead' FOR UPDATE", (letter.job,)):
+        return JobRow(*row)
+    raise UsageError(f"{letter.key!r} is no longer a dead letter. `runcap dead` lists them.")
+
+
+def _update(tx: Transaction, job: JobRow, **changes: Any) -> JobRow:
+    changes["changed"] = tx.now
+    assignments = ", ".join(f"{column} = ?" for column in changes)
+    tx.run(f"UPDATE jobs SET {assignments} WHERE id = ?", (*changes.values(), job.id))
+    return job._replace(**changes)
