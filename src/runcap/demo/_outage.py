@@ -1,5 +1,6 @@
 """The overnight outage: one stubborn model and one dead CRM, with and without runcap."""
 
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ TASK = "Write a sales brief on Northwind Traders for tomorrow's meeting."
 CALLS_BY_MORNING = 412
 
 _SCHEMA = {"type": "object", "properties": {"company": {"type": "string"}}, "required": ["company"]}
+_TOLD = "returned nothing; the model is told so"
 _BRIEF = (
     "Brief on Northwind Traders: the CRM returned nothing, so it may be down.\n"
     "Missing: contacts, open deals and order history. Ask again once it is back."
@@ -29,10 +31,7 @@ def stubborn_model(request: Request) -> Reply:
     """It asks again whatever it is told, and writes the brief only when it may call no tool."""
     if request.tools_forbidden:
         return Reply(_BRIEF)
-    return Reply(
-        "I need the CRM records before I can write the brief, so I will look them up.",
-        tool_calls=[ToolCall("search_crm", {"company": "Northwind Traders"})],
-    )
+    return Reply(tool_calls=[ToolCall("search_crm", {"company": "Northwind Traders"})])
 
 
 class Night(NamedTuple):
@@ -42,12 +41,13 @@ class Night(NamedTuple):
     outcome: str
 
 
-def plain_loop(client: Any) -> None:
+def plain_loop(client: Any, on_call: Callable[[int], None] = lambda number: None) -> None:
     """The loop that everyone writes first. Nothing but the morning ends it."""
     tools = [{"name": "search_crm", "description": search_crm.__doc__, "input_schema": _SCHEMA}]
     messages: list[dict[str, Any]] = [{"role": "user", "content": TASK}]
-    for _ in range(CALLS_BY_MORNING):
+    for number in range(1, CALLS_BY_MORNING + 1):
         reply = client.messages.create(model=MODEL, max_tokens=1024, tools=tools, messages=messages)
+        on_call(number)
         messages.append({"role": "assistant", "content": [block.to_dict() for block in reply.content]})
         results = [
             {"type": "tool_result", "tool_use_id": block.id, "content": search_crm(**block.input)}
@@ -62,16 +62,17 @@ def plain_loop(client: Any) -> None:
 def unguarded() -> Night:
     heading("1. A plain SDK loop")
     with FakeProvider(stubborn_model) as provider:
+
+        def show_bill(number: int) -> None:
+            if number in (1, 100, 200, 300, CALLS_BY_MORNING):
+                bill = provider.bill
+                show(f"call {number:>3}  {f'${bill:.2f}':>6}  {'#' * round(bill * 2)}", "red")
+
         with console.status("The night passes..."):
-            plain_loop(provider.anthropic())
+            plain_loop(provider.anthropic(), show_bill)
         first, *_, last = requests = provider.requests
-        for number in (1, 100, 200, 300, len(requests)):
-            bill = sum(request.usd for request in requests[:number])
-            show(f"call {number:>3}  {f'${bill:.2f}':>6}  {'#' * round(48 * bill / provider.bill)}", "red")
-        show(
-            f"Each call resends the history: {first.input_tokens:,} tokens, then {last.input_tokens:,}.",
-            "dim",
-        )
+        growth = f"{first.input_tokens:,} tokens at first, {last.input_tokens:,} at last"
+        show(f"Each call resends the history, uncached: {growth}.", "dim")
         return Night(len(requests), provider.bill, "no answer, killed in the morning")
 
 
@@ -97,8 +98,7 @@ def as_agent() -> Night:
         agent = runcap.Agent(MODEL, [search_crm], budget=runcap.Budget(steps=10), client=provider.anthropic())
         for event in agent.stream(TASK):
             if event.kind == "tool_result":
-                outcome = "a repeat: not run" if event.is_error else "returned nothing; the model is told so"
-                step(event, "search_crm", outcome)
+                step(event, "search_crm", "a repeat: not run" if event.is_error else _TOLD)
             elif event.result:
                 result = event.result
         show(

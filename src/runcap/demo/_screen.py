@@ -19,9 +19,7 @@ console.width = min(console.width, _WIDTH)
 def title(name: str, story: str) -> None:
     console.rule(Text(f"runcap demo: {name}", "bold"), style="dim", align="left")
     console.print(story)
-    console.print(
-        "The model is scripted and runs on this machine: no key, no network, no real money.", style="dim"
-    )
+    console.print("The model is scripted: no key, no network and no real money are used.", style="dim")
 
 
 def heading(text: str) -> None:

@@ -1,0 +1,45 @@
+# Each target sets up what it needs in $(VENV). For another Python: make test PYTHON=python3.13 VENV=.venv313
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint bench examples dev
+
+demo: $(VENV)/.installed
+	@$(BIN)/runcap demo
+
+test: dev
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache
+
+bench: dev
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# It builds an environment of its own, for the frameworks that the examples use.
+examples:
+	PYTHON="$(PYTHON)" examples/test.sh
+
+dev: $(VENV)/.installed-dev
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("runcap needs Python 3.11 or later. Name one: make PYTHON=python3.13")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing runcap in $(VENV)..."
+	@$(INSTALL) --editable .
+	@touch $@
+
+# Dependency groups need a newer pip than Python 3.11 comes with.
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing runcap, its extras and the development tools in $(VENV)..."
+	@$(INSTALL) "pip>=25.1"
+	@$(INSTALL) --editable ".[browser,jobs,mcp,otel,postgres]" --group dev
+	@touch $(VENV)/.installed $@
