@@ -1,0 +1,174 @@
+"""`runcap report` and `runcap dashboard`: where the money went."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from runcap._errors import UsageError
+from runcap._money import dollars
+from runcap._settings import load_settings
+from runcap._text import printable
+from runcap.cli._options import Json, labels_of
+from runcap.cli._output import print_json, print_table, say
+from runcap.cli._store import current_store
+from runcap.reports._advice import Advice, advise_day, advise_runs
+from runcap.reports._export import report_json, write_csv
+from runcap.reports._periods import parse_period
+from runcap.reports._report import Report, build_report
+from runcap.reports._timeline import count
+from runcap.store import zone_of
+
+DASHBOARD_PORT = 4680
+_SHOWN_GROUPS = 40
+_SHOWN_CHARS = 48
+_FEW_RUNS = 20
+
+
+def report(
+    by: Annotated[
+        str,
+        typer.Option("--by", metavar="WHAT", help="day, hour, model, or a label's name, such as feature."),
+    ] = "day",
+    since: Annotated[
+        str,
+        typer.Option(
+            "--since", metavar="WHEN", help="A date or time, 7d, 12h, today, yesterday, month or all."
+        ),
+    ] = "30d",
+    until: Annotated[
+        str | None,
+        typer.Option("--until", metavar="WHEN", help="Likewise; a day is included. By default now."),
+    ] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option("--label", metavar="NAME=VALUE", help="Only what has this label. May be repeated."),
+    ] = None,
+    as_json: Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: a line per day, model or value.")] = False,
+) -> None:
+    """Sum up spend and runs over a period, and suggest limits."""
+    if as_json and as_csv:
+        raise UsageError("Give --json or --csv, not both.")
+    only, zone, store = labels_of(label), zone_of(load_settings().timezone), current_store()
+    found = build_report(store, parse_period(since, until, store.database.now(), zone), by, only)
+    if found.label is not None and found.groups and found.label not in found.label_names:
+        others = ", ".join(["day", "hour", "model", *sorted(found.label_names)])
+        say(f"runcap: nothing in this period has the label {found.label!r}. --by takes: {others}.")
+    if as_csv:
+        write_csv(found, sys.stdout)
+        return
+    advice = advise_runs(store, found)
+    day_nanos = advise_day(found, advice)
+    if as_json:
+        print_json(report_json(found, advice, day_nanos, store.database.now()))
+        return
+    since, until = (f"{found.period.local(time):%Y-%m-%d %H:%M}" for time in found.period[:2])
+    filters = "".join(f", {name}={value}" for name, value in only.items())
+    print(printable(f"{since if found.period.since else 'From the start'} to {until} ({zone}){filters}\n"))
+    if not found.groups:
+        print("No runs and no spend in this period. For everything in the store: runcap report --since all")
+        return
+    _print_totals(found)
+    _print_groups(found)
+    _print_runs(found)
+    _print_advice(advice, day_nanos)
+
+
+def dashboard(
+    port: Annotated[
+        int, typer.Option("--port", min=0, max=65535, metavar="N", help="0 picks a free one.")
+    ] = DASHBOARD_PORT,
+) -> None:
+    """Serve a read-only page of spend, limits, runs and alerts, on this machine only."""
+    from runcap.reports._server import serve
+
+    load_settings()
+    current_store()
+    serve(port, lambda url: print(f"The dashboard is at {url} (Ctrl-C ends it).", flush=True))
+
+
+def _print_totals(found: Report) -> None:
+    spend, runs = found.total.spend, found.total.runs
+    nested = f", with {count(found.nested_runs, 'nested run')} inside them" if found.nested_runs else ""
+    print(f"Spend    {dollars(spend.nanos)} in {count(spend.calls, 'call')}")
+    print(f"Runs     {len(runs):,}{nested}")
+    effect = "cost" if spend.saved_nanos < 0 else "saved"
+    share = spend.cache_read_tokens / max(spend.input_tokens, 1)
+    print(
+        f"Cache    {effect} {dollars(abs(spend.saved_nanos))}; {share:.0%} of input tokens were read from it"
+    )
+    unknown = f" of the spend, for {count(spend.assumed_calls, 'call')} whose bill is unknown"
+    print(f"Assumed  {dollars(spend.assumed_nanos) + unknown if spend.assumed_calls else 'nothing'}")
+    if spend.held_nanos:
+        print(f"Held     {dollars(spend.held_nanos)} more, for calls in flight")
+    for reason, watched in found.watched.items():
+        calls = count(watched.calls, "call")
+        print(f"Watched  would have refused {calls} ({reason}), which cost {dollars(watched.nanos)}")
+    if (nanos := found.total.nanos_per_run) and (steps := found.total.steps_per_run):
+        print()
+        rows = [["dollars", *map(dollars, nanos)], ["steps", *map(str, steps)]]
+        print_table(["PER RUN", "P50", "P99", "MAX"], rows, right=["P50", "P99", "MAX"])
+
+
+def _print_groups(found: Report) -> None:
+    groups = list(found.groups.items())
+    shown = groups if found.label is None else groups[:_SHOWN_GROUPS]
+    headings = ["SPEND", "SHARE", "RUNS", "UNFINISHED", "CALLS", "P50/RUN", "MAX/RUN"]
+    rows = []
+    for name, tally in shown:
+        spend, spread = tally.spend, tally.nanos_per_run
+        share = f"{spend.nanos / max(found.total.spend.nanos, 1):.0%}"
+        counts = [f"{number:,}" for number in (len(tally.runs), tally.unfinished, spend.calls)]
+        per_run = [dollars(spread.p50), dollars(spread.max)] if spread else ["", ""]
+        rows.append([_short(name) or "(none)", dollars(spend.nanos), share, *counts, *per_run])
+    print()
+    print_table([printable((found.label or found.by).upper()), *headings], rows, right=headings)
+    if rest := groups[len(shown) :]:
+        rest_nanos = sum(tally.spend.nanos for _, tally in rest)
+        print(f"and {len(rest):,} more, with {dollars(rest_nanos)} together. --csv lists them all.")
+
+
+def _print_runs(found: Report) -> None:
+    if found.endings:
+        headings = ["STATUS", "REASON", "RUNS", "SPEND", *(["NESTED"] if found.nested_runs else [])]
+        rows = [[e.status, e.reason, f"{e.runs:,}", dollars(e.nanos), e.nested_runs] for e in found.endings]
+        print()
+        print_table(headings, (row[: len(headings)] for row in rows), right=headings[2:])
+    if found.dearest:
+        print()
+        print_table(
+            ["DEAREST", "SPEND", "STEPS", "REASON", "NAME", "TASK"],
+            (
+                [
+                    run.id,
+                    dollars(run.spent_nanos),
+                    run.steps,
+                    run.reason or run.status,
+                    _short(run.name or run.kind),
+                    _short(run.task or run.key or ""),
+                ]
+                for run in found.dearest
+            ),
+            right=["SPEND", "STEPS"],
+        )
+
+
+def _print_advice(advice: list[Advice], day_nanos: int | None) -> None:
+    rows = [
+        [
+            _short(name) or kind,
+            f"{dollars(nanos)} and {steps} steps a run",
+            count(runs, "completed run") + (", so only a guess" if runs < _FEW_RUNS else ""),
+        ]
+        for kind, name, runs, nanos, steps in advice
+    ]
+    if day_nanos is not None:
+        rows.append(["all of these", f"{dollars(day_nanos)} a day", "a busy day, with room to spare"])
+    if rows:
+        print()
+        print_table(["FOR", "SUGGESTED LIMITS", "FROM"], rows)
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARS else f"{text[: _SHOWN_CHARS - 3]}..."

@@ -1,0 +1,128 @@
+"""`runcap show`: one run, from its task to its answer."""
+
+import json
+from datetime import datetime, tzinfo
+from typing import Annotated
+
+import typer
+
+from runcap._money import dollars
+from runcap._settings import load_settings
+from runcap._text import printable
+from runcap.cli._options import Json
+from runcap.cli._output import print_json
+from runcap.cli._store import current_store
+from runcap.reports._timeline import (
+    Moment,
+    Timeline,
+    count,
+    duration,
+    kept_result,
+    place_of,
+    read_timeline,
+    timeline_json,
+    tool_fields,
+    words_for,
+)
+from runcap.store import CallRow, ToolRow, zone_of
+
+_SHOWN_CHARS = 300
+_ROW = "{:<8}  {:>5}  {:>9}  {:>9}  {:<8}  {}"
+
+
+def show(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, the start of its id, or its key.")],
+    result: Annotated[
+        str | None, typer.Option("--result", metavar="STEP.N", help="Print that tool call's result, whole.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run's whole timeline, its answer, and how to resume it."""
+    zone, store = zone_of(load_settings().timezone), current_store()
+    row = store.runs.find(run)
+    if result is None:
+        timeline = read_timeline(store, row)
+        if as_json:
+            print_json(timeline_json(timeline))
+        else:
+            _print(timeline, zone)
+        return
+    tool = kept_result(store, row, result)
+    if as_json:
+        print_json(tool_fields(tool) | {"result": tool.result})
+    else:
+        print(printable(tool.result or "", keep="\n\t"))
+
+
+def _print(timeline: Timeline, zone: tzinfo) -> None:
+    run = timeline.run
+    for name, value in _facts(timeline, zone).items():
+        if value:
+            print(f"{name:<8} {printable(value)}")
+    if timeline.moments:
+        print("\n" + _ROW.format("TIME", "STEP", "COST", "TOTAL", "WHAT", "").rstrip())
+    day = datetime.fromtimestamp(run.started, zone).date()
+    for moment in timeline.moments:
+        local = datetime.fromtimestamp(moment.time, zone)
+        if local.date() != day:
+            print(day := local.date())
+        _print_moment(moment, f"{local:%H:%M:%S}")
+    for reason, calls, nanos in timeline.watched:
+        print(
+            f"\nWatch mode would have refused {count(calls, 'call')} ({reason}), which cost {dollars(nanos)}."
+        )
+    if timeline.answer:
+        # Indented, so that no line of it can pass for one of ours.
+        lines = printable(timeline.answer, keep="\n\t").split("\n")
+        print("\nAnswer:", *(f"  {line}".rstrip() for line in lines), sep="\n")
+    tools = (moment.source for moment in timeline.moments if isinstance(moment.source, ToolRow))
+    if kept := next((tool for tool in tools if tool.result is not None), None):
+        print(f"\nTo read a tool's result:\n  runcap show {run.id} --result {place_of(kept)}")
+    if timeline.resume:
+        where = ", with where your Agent is defined for MODULE:NAME" if "MODULE" in timeline.resume else ""
+        print(f"\nTo resume{where}:\n  {timeline.resume}")
+
+
+def _facts(timeline: Timeline, zone: tzinfo) -> dict[str, str | None]:
+    run = timeline.run
+    used = [
+        dollars(run.spent_nanos) + ("" if run.limit_nanos is None else f" of {dollars(run.limit_nanos)}"),
+        count(run.steps, "step") + ("" if run.limit_steps is None else f" of {run.limit_steps:,}"),
+        count(run.tokens, "token") + ("" if run.limit_tokens is None else f" of {run.limit_tokens:,}"),
+        duration(run.seconds_used(timeline.now))
+        + ("" if run.limit_seconds is None else f" of {run.limit_seconds:g} s"),
+    ]
+    what = " ".join(
+        filter(None, (run.kind, run.name if run.name != run.kind else None, run.model and f"on {run.model}"))
+    )
+    return {
+        "Run": f"{run.id} ({what}{', only watched' if run.watch else ''})",
+        "Inside": run.parent,
+        "Key": run.key,
+        "Labels": " ".join(f"{name}={value}" for name, value in json.loads(run.labels).items()),
+        "Task": timeline.task and _clipped(timeline.task),
+        "Started": f"{datetime.fromtimestamp(run.started, zone):%Y-%m-%d %H:%M:%S %Z}",
+        "Used": ", ".join(used),
+        "Held": dollars(run.held_nanos) if run.held_nanos else None,
+        "Status": run.status + (f" ({run.reason})" if run.reason else ""),
+        "Why": run.message or run.stop_message,
+    }
+
+
+def _print_moment(moment: Moment, clock: str) -> None:
+    source, words = moment.source, words_for(moment)
+    step, title, money = str(moment.step or ""), words.title, ["", ""]
+    if isinstance(source, CallRow):
+        money = [dollars(source.nanos), dollars(moment.total_nanos)]
+    elif isinstance(source, ToolRow):
+        step, title = place_of(source), f"{title} {_clipped(source.arguments or '')}".rstrip()
+    said = f"{title}: {words.detail}" if words.detail else title
+    print(_ROW.format(clock, step, *money, moment.kind, printable(said)))
+    quote = [f"> {_clipped(words.quote)}"] if words.quote else []
+    for line in [*(f"! {warning}" for warning in words.warnings), *quote]:
+        print(_ROW.format("", "", "", "", "", printable(line)))
+
+
+def _clipped(text: str) -> str:
+    rest = len(text) - _SHOWN_CHARS
+    return text if rest <= 0 else f"{text[:_SHOWN_CHARS]}... ({rest:,} more in --json)"

@@ -1,0 +1,81 @@
+"""A report for programs and spreadsheets."""
+
+import csv
+import unicodedata
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from runcap._money import to_usd
+from runcap._text import printable
+from runcap.reports._advice import Advice
+from runcap.reports._report import Report, Spread, Tally
+from runcap.reports._timeline import run_fields
+
+Json = dict[str, Any]
+
+
+def report_json(report: Report, advice: list[Advice], day_nanos: int | None, now: float) -> Json:
+    period = report.period
+    return {
+        "since": period.local(period.since),
+        "until": period.local(period.until),
+        "timezone": str(period.zone),
+        **_figures(report.total),
+        "nested_runs": report.nested_runs,
+        "endings": [
+            {"status": status, "reason": reason, "runs": runs, "usd": to_usd(nanos), "nested_runs": nested}
+            for status, reason, runs, nanos, nested in report.endings
+        ],
+        "would_refuse": [
+            {"reason": reason, "calls": spend.calls, "usd": to_usd(spend.nanos)}
+            for reason, spend in report.watched.items()
+        ],
+        "by": report.by,
+        "groups": [{"group": name or None, **_figures(tally)} for name, tally in report.groups.items()],
+        "dearest": [run_fields(run, now) for run in report.dearest],
+        "suggested": {
+            "usd_per_day": None if day_nanos is None else to_usd(day_nanos),
+            "per_run": [
+                {"kind": kind, "name": name, "runs": runs, "usd": to_usd(nanos), "steps": steps}
+                for kind, name, runs, nanos, steps in advice
+            ],
+        },
+    }
+
+
+def write_csv(report: Report, file: TextIO) -> None:
+    """A line per group and no line of totals, so that a column can be summed."""
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow([_as_text(report.label or report.by), *_figures(Tally())])
+    for name, tally in report.groups.items():
+        writer.writerow([_as_text(name), *_figures(tally).values()])
+
+
+def _figures(tally: Tally) -> Json:
+    spend = tally.spend
+    return {
+        "usd": to_usd(spend.nanos),
+        "runs": len(tally.runs),
+        "unfinished_runs": tally.unfinished,
+        "calls": spend.calls,
+        "input_tokens": spend.input_tokens,
+        "cache_read_tokens": spend.cache_read_tokens,
+        "output_tokens": spend.output_tokens,
+        "cache_saved_usd": to_usd(spend.saved_nanos),
+        "assumed_calls": spend.assumed_calls,
+        "assumed_usd": to_usd(spend.assumed_nanos),
+        "held_usd": to_usd(spend.held_nanos),
+        **_spread("usd", tally.nanos_per_run, to_usd),
+        **_spread("steps", tally.steps_per_run, int),
+    }
+
+
+def _spread(what: str, spread: Spread | None, convert: Callable[[int], object]) -> Json:
+    return {f"{what}_{name}": spread and convert(getattr(spread, name)) for name in Spread._fields}
+
+
+def _as_text(cell: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a cell. Some run full-width signs too."""
+    cell = printable(cell)
+    is_formula = unicodedata.normalize("NFKC", cell).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

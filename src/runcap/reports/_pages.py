@@ -1,0 +1,228 @@
+"""The dashboard's pages: what each reads from the store, and its template."""
+
+import json
+import threading
+import time
+from datetime import datetime, tzinfo
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from runcap._errors import UsageError
+from runcap._money import NANOS_PER_USD, dollars, to_nanos
+from runcap._settings import Settings, load_settings
+from runcap._text import printable
+from runcap.reports import _charts
+from runcap.reports._periods import Unit, parse_period
+from runcap.reports._report import LABEL, Ended, build_report
+from runcap.reports._timeline import count, duration, kept_result, place_of, read_timeline, words_for
+from runcap.store import ALL, Allowance, RunRow, Store, open_store, zone_of
+from runcap.store import _queries as queries
+from runcap.store._alerts import latest_alerts
+from runcap.store._jobs import dead_letters
+
+FOLDER = Path(__file__).with_name("_page")
+RANGES = ("24h", "7d", "14d", "30d", "90d")
+DEFAULT_RANGE = "14d"
+LISTED = 6
+MOST_MOMENTS = 400
+_VALUES_PER_LIMIT = 3
+_KEPT_SUMMARIES = 16
+_REST = 20
+"""A summary is kept for this many times as long as it took, so an open page costs a twentieth of a core."""
+
+
+class Missing(Exception):
+    """The address names nothing in the store."""
+
+
+class Gauge(NamedTuple):
+    allowance: Allowance
+    used: str
+    allowed: str
+    share: float
+    tripped: bool
+
+
+class Pages:
+    def __init__(self) -> None:
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(FOLDER),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            finalize=_shown,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        self._templates.filters |= {"dollars": dollars, "money": _money, "duration": duration}
+        self._templates.filters |= {"counted": count, "loads": json.loads, "place": place_of}
+        self._templates.globals |= {"tone": _charts.tone, "ending": _charts.ending, "words_for": words_for}
+        self._summaries: dict[object, tuple[float, dict[str, Any]]] = {}
+        self._summing = threading.Lock()
+
+    def overview(self, since: str | None, by: str | None) -> str:
+        settings, store = load_settings(), open_store()
+        since = since if since in RANGES else DEFAULT_RANGE
+        database, latches = store.database, store.ledger.latches()
+        return self._render(
+            "overview.html",
+            store,
+            settings,
+            **self._summary(store, zone_of(settings.timezone), since, by),
+            ranges=RANGES,
+            since=since,
+            listed=LISTED,
+            stopped_all=any(latch.name == ALL for latch in latches),
+            latches=[latch for latch in latches if latch.name != ALL],
+            breakers=store.breakers.open(),
+            gauges=_gauges(store, settings, {latch.name for latch in latches}),
+            live=queries.live_runs(database),
+            latest=queries.latest_runs(database, LISTED),
+            alerts=latest_alerts(database, LISTED),
+            dead=dead_letters(database),
+        )
+
+    def run(self, name: str) -> str:
+        settings, store = load_settings(), open_store()
+        timeline = read_timeline(store, _find(store, name))
+        return self._render(
+            "run.html",
+            store,
+            settings,
+            timeline=timeline,
+            run=timeline.run,
+            moments=timeline.moments[-MOST_MOMENTS:],
+            curve=_charts.curve_chart(timeline),
+        )
+
+    def result(self, name: str, place: str) -> str:
+        store = open_store()
+        try:
+            return printable(kept_result(store, _find(store, name), place).result or "", keep="\n\t")
+        except UsageError as error:
+            raise Missing(error) from None
+
+    def problem(self, title: str, message: str) -> str:
+        return self._templates.get_template("problem.html").render(title=title, message=message)
+
+    def _render(self, template: str, store: Store, settings: Settings, **values: Any) -> str:
+        zone, now = zone_of(settings.timezone), store.database.now()
+        return self._templates.get_template(template).render(
+            values,
+            store=store.database.name,
+            zone=zone,
+            now=now,
+            local=lambda time: datetime.fromtimestamp(time, zone),
+            ago=lambda time: _ago(now - time),
+        )
+
+    def _summary(self, store: Store, zone: tzinfo, since: str, by: str | None) -> dict[str, Any]:
+        """The part whose cost grows with the store. Whatever is urgent is read afresh instead."""
+        key = store, zone, since, by
+        with self._summing:
+            began = time.monotonic()
+            if key not in self._summaries or self._summaries[key][0] < began:
+                summary, ended = _summarise(store, zone, since, by), time.monotonic()
+                if len(self._summaries) >= _KEPT_SUMMARIES:
+                    self._summaries.clear()
+                self._summaries[key] = ended + (ended - began) * _REST, summary
+            return self._summaries[key][1]
+
+
+def _summarise(store: Store, zone: tzinfo, since: str, by: str | None) -> dict[str, Any]:
+    now = store.database.now()
+    unit: Unit = "hour" if since.endswith("h") else "day"
+    period = parse_period(since, None, now, zone)
+    if by is None or not (by == "model" or by.startswith(LABEL)):
+        featured = any(
+            "feature" in json.loads(run.labels) for run in queries.latest_runs(store.database, 200)
+        )
+        by = f"{LABEL}feature" if featured else "model"
+    report = build_report(store, period, by, unit=unit)
+    series, midnight = _charts.series_of(report), period.span("day", now)[0]
+    earlier_days = {period.name("day", time) for time in report.series if time < midnight}
+    today_nanos = sum(groups.total() for time, groups in report.series.items() if time >= midnight)
+    spend = report.total.spend
+    labels = sorted(report.label_names | ({report.label} if report.label else set()))
+    return {
+        "as_of": now,
+        "by": by,
+        "splits": {"model": "model"} | {LABEL + name: name for name in labels},
+        "spend": spend,
+        "today_nanos": today_nanos,
+        "usual_nanos": (spend.nanos - today_nanos) // len(earlier_days)
+        if earlier_days and unit == "day"
+        else 0,
+        "runs": len(report.total.runs),
+        "unfinished": report.total.unfinished,
+        "spread": report.total.nanos_per_run,
+        "endings": _endings(report.endings),
+        "watched": dict(report.watched),
+        "dearest": report.dearest[:LISTED],
+        "series": [one._replace(groups=[]) for one in series],
+        "spend_chart": _charts.spend_chart(report, series, unit),
+        "runs_chart": _charts.runs_chart(report),
+    }
+
+
+def _endings(endings: list[Ended]) -> list[tuple[str, str, int, int]]:
+    """A stop with a closing answer and one without are one line here: words, tone, runs and nanodollars."""
+    lines: dict[tuple[str, str], tuple[int, int]] = {}
+    for status, reason, runs, nanos, _ in endings:
+        key = _charts.ending(status, reason), _charts.tone(status)
+        before = lines.get(key, (0, 0))
+        lines[key] = before[0] + runs, before[1] + nanos
+    return sorted(((*key, *sums) for key, sums in lines.items() if sums[0]), key=lambda line: -line[2])
+
+
+def _gauges(store: Store, settings: Settings, latched: set[str]) -> list[Gauge]:
+    """The fullest few allowances of each limit. What calls in flight hold counts as used."""
+    gauges = []
+    for allowances in queries.peek_allowances(store.database, settings.limits):
+        usd, calls, found = allowances[0].limit.usd, allowances[0].limit.calls, []
+        for allowance in allowances:
+            used, tripped = allowance.used, allowance.limit.latch and allowance.name in latched
+            if usd is not None:
+                nanos, allowed = used.spent_nanos + used.held_nanos, to_nanos(usd)
+                found.append(
+                    Gauge(allowance, _money(nanos), dollars(allowed), _share(nanos, allowed), tripped)
+                )
+            if calls is not None:
+                share = _share(used.calls, calls)
+                found.append(Gauge(allowance, f"{used.calls:,}", count(calls, "call"), share, tripped))
+        gauges += sorted(found, key=lambda gauge: (not gauge.tripped, -gauge.share))[:_VALUES_PER_LIMIT]
+    return gauges
+
+
+def _share(used: int, allowed: int) -> float:
+    return used / allowed if allowed else 1
+
+
+def _find(store: Store, name: str) -> RunRow:
+    try:
+        return store.runs.find(name)
+    except UsageError as error:
+        raise Missing(error) from None
+
+
+def _shown(value: object) -> object:
+    """Escaping keeps markup as text; this does the same for what could reorder or hide a line."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value, keep="\n\t")
+    return value
+
+
+def _money(nanos: int) -> str:
+    """For a glance: whole cents, unless they would hide the amount."""
+    cent = NANOS_PER_USD // 100
+    step = cent if nanos >= 10 * cent else cent // 10 if nanos >= cent else 1
+    return dollars((nanos + step // 2) // step * step)
+
+
+def _ago(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= size:
+            return f"{int(seconds // size)} {unit} ago"
+    return "just now"

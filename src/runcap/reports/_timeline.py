@@ -1,0 +1,288 @@
+"""One run, from its task to its answer: what `runcap show` prints and the dashboard draws."""
+
+import json
+import math
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from runcap._errors import UsageError
+from runcap._money import dollars, to_usd
+from runcap._status import Basis, Outcome, Reason, Status
+from runcap.store import LIMIT_COLUMNS, CallRow, Entry, RunRow, Store, ToolRow, ToolState
+from runcap.store._queries import children
+from runcap.tools import parse_arguments
+
+Json = dict[str, Any]
+
+_ANSWERED = (Status.COMPLETED, Status.COMPLETED_PARTIAL, Status.REJECTED)
+_NOTED = ("wait", "discard", "rejected")
+_TROUBLES = {
+    Outcome.UNSENT: "could not connect",
+    Outcome.REJECTED: "rejected",
+    Outcome.ERROR: "provider error",
+    Outcome.TIMEOUT: "timed out",
+    Outcome.CUT: "cut off",
+    Outcome.ABANDONED: "abandoned",
+    Outcome.CRASHED: "its process died",
+}
+
+
+class Moment(NamedTuple):
+    time: float
+    kind: str
+    """`call`, `tool`, `wait`, `discard`, `rejected`, or `run` for the start of a nested one."""
+    step: int | None
+    source: CallRow | ToolRow | Entry | RunRow
+    total_nanos: int = 0
+    """What the run had spent on the calls up to here, those of nested runs included."""
+
+
+class Words(NamedTuple):
+    """A moment, for people."""
+
+    title: str
+    detail: str
+    warnings: list[str]
+    quote: str = ""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    run: RunRow
+    now: float
+    task: str | None
+    answer: str | None
+    moments: list[Moment]
+    resume: str | None
+
+    @property
+    def calls(self) -> list[CallRow]:
+        return [moment.source for moment in self.moments if isinstance(moment.source, CallRow)]
+
+    @property
+    def watched(self) -> list[tuple[str, int, int]]:
+        """What watch mode would have refused: the reason, how many calls, and their nanodollars."""
+        calls: Counter[str] = Counter()
+        nanos: Counter[str] = Counter()
+        for call in self.calls:
+            if call.would_refuse:
+                calls[call.would_refuse] += 1
+                nanos[call.would_refuse] += call.nanos
+        return [(reason, count, nanos[reason]) for reason, count in calls.items()]
+
+
+def read_timeline(store: Store, run: RunRow) -> Timeline:
+    entries = store.journal.entries(run.id)
+    setup = next((entry.body for entry in entries if entry.kind == "setup"), {})
+    replies = [entry for entry in entries if entry.kind == "reply"]
+    moments, total_nanos = [], 0
+    for moment in sorted(_moments(store, run, entries), key=lambda moment: moment.time):
+        total_nanos += moment.source.nanos if isinstance(moment.source, CallRow) else 0
+        moments.append(moment._replace(total_nanos=total_nanos))
+    return Timeline(
+        run,
+        store.database.now(),
+        task=setup["items"][-1]["content"] if setup.get("items") else run.task,
+        answer=replies[-1].body["text"] if replies and run.status in _ANSWERED else None,
+        moments=moments,
+        resume=_resume_command(run, setup),
+    )
+
+
+def _moments(store: Store, run: RunRow, entries: list[Entry]) -> Iterator[Moment]:
+    # A tool's time is by its worker's clock and all others by the store's, so its reply places it.
+    asked = {entry.body["step"]: entry.time for entry in entries if entry.kind == "reply"}
+    for tool in store.journal.tool_calls(run.id):
+        yield Moment(asked.get(tool.step, tool.time), "tool", tool.step, tool)
+    for child in children(store.database, run.id):
+        yield Moment(child.started, "run", None, child)
+    for entry in entries:
+        if entry.kind in _NOTED:
+            yield Moment(entry.time, entry.kind, entry.body.get("step"), entry)
+    for call in store.ledger.calls(run.id):
+        yield Moment(call.time, "call", call.step if call.run == run.id else None, call)
+
+
+def _resume_command(run: RunRow, setup: Json) -> str | None:
+    """It holds no text of a user's, a model's or a tool's. A limit that was hit is doubled."""
+    if "items" not in setup or run.status in (Status.COMPLETED, Status.RUNNING):
+        return None
+    if run.reason == Reason.NESTING:
+        return None
+    words = ["runcap", "resume", run.id]
+    if not setup.get("origin") and setup.get("needs_code", True):
+        words += ["--agent", "MODULE:NAME"]
+    column = LIMIT_COLUMNS.get(run.reason or "")
+    if column and run.scope == "run" and (limit := getattr(run, column)) is not None:
+        # Twice a limit that let nothing through may let nothing through again.
+        floor = {"usd": 0 if run.steps else 10**9, "tokens": 0 if run.steps else 100_000, "seconds": 60}
+        doubled = max(math.ceil(limit * 2), floor.get(run.reason or "", 2))
+        words += [f"--{run.reason}", f"{to_usd(doubled):f}" if run.reason == Reason.USD else str(doubled)]
+    return shlex.join(words)
+
+
+def kept_result(store: Store, run: RunRow, place: str) -> ToolRow:
+    """The tool call at `STEP` or `STEP.N`, with its whole result."""
+    match = re.fullmatch(r"(\d{1,9})(?:\.(\d{1,9}))?", place)
+    if not match:
+        raise UsageError(
+            f"A tool call is named by its step and its number there, like 3.1; got {place!r:.80}."
+        )
+    for tool in store.journal.tool_calls(run.id):
+        if (tool.step, tool.place + 1) == (int(match[1]), int(match[2] or 1)):
+            if tool.result is None:
+                raise UsageError(
+                    f"No result is kept for tool call {place}: it has none yet, it was pruned,"
+                    " or transcripts = false is set under [store]."
+                )
+            return tool
+    raise UsageError(f"Run {run.id} has no tool call {place}. `runcap show {run.id}` lists them.")
+
+
+def place_of(tool: ToolRow) -> str:
+    return f"{tool.step}.{tool.place + 1}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def words_for(moment: Moment) -> Words:
+    source = moment.source
+    if isinstance(source, CallRow):
+        return _call_words(source, nested=moment.step is None)
+    if isinstance(source, ToolRow):
+        return _tool_words(source)
+    if isinstance(source, RunRow):
+        ending = source.status + (f" ({source.reason})" if source.reason not in (None, Reason.DONE) else "")
+        return Words(
+            f"{source.name or source.kind} {source.id}", f"{ending}, {dollars(source.spent_nanos)}", []
+        )
+    if source.kind == "wait":
+        return Words(f"{duration(source.body['seconds'])} before a retry", source.body["why"], [])
+    title = "A paid reply was no answer" if source.kind == "discard" else "The answer failed its check"
+    return Words(title, "", [source.body["why"]], source.body.get("text", ""))
+
+
+def _call_words(call: CallRow, *, nested: bool) -> Words:
+    details = [f"in run {call.run}"] if nested else []
+    warnings = []
+    if call.attempt > 1:
+        details.append(f"attempt {call.attempt}")
+    if call.owner:
+        details.append(f"in flight, {dollars(call.held_nanos)} held")
+    elif call.basis == Basis.REPORTED and call.input_tokens + call.output_tokens:
+        cached = f" ({call.cache_read_tokens:,} cached)" if call.cache_read_tokens else ""
+        details.append(f"{call.input_tokens:,} in{cached}, {call.output_tokens:,} out")
+    if call.seconds is not None:
+        details.append(duration(call.seconds))
+    if trouble := _TROUBLES.get(Outcome(call.outcome)):
+        warnings.append(f"{trouble} (HTTP {call.status})" if (call.status or 0) >= 400 else trouble)
+    if call.basis == Basis.ASSUMED and not call.owner:
+        warnings.append("assumed: charged the most that it can have cost")
+    if call.nanos > call.held_nanos:
+        warnings.append(f"billed above its hold of {dollars(call.held_nanos)}")
+    if not call.bounded:
+        warnings.append("unbounded")
+    if call.would_refuse:
+        warnings.append(f"watch mode would have refused it ({call.would_refuse})")
+    return Words(call.model, ", ".join(details), warnings)
+
+
+def _tool_words(tool: ToolRow) -> Words:
+    details = ["no result yet" if tool.state == ToolState.STARTED else count(tool.result_chars, "character")]
+    if tool.executions > 1:
+        details.append(f"run {tool.executions} times")
+    if tool.seconds is not None and tool.executions:
+        details.append(duration(tool.seconds))
+    warnings = []
+    if tool.verdict != "allow":
+        warnings.append(f"verdict {tool.verdict}" + (f": {tool.evidence}" if tool.evidence else ""))
+    elif tool.state not in (ToolState.OK, ToolState.STARTED):
+        warnings.append("outcome unknown" if tool.state == ToolState.UNKNOWN else tool.state)
+    return Words(tool.name, ", ".join(details), warnings)
+
+
+def run_fields(run: RunRow, now: float) -> Json:
+    plain = ("id", "kind", "name", "key", "task", "model", "parent", "status", "reason", "scope", "message")
+    budget = {name: getattr(run, column) for name, column in LIMIT_COLUMNS.items()}
+    return {name: getattr(run, name) for name in plain} | {
+        "labels": json.loads(run.labels),
+        "started": _utc(run.started),
+        "ended": None if run.ended is None else _utc(run.ended),
+        "usd": to_usd(run.spent_nanos),
+        "held_usd": to_usd(run.held_nanos),
+        "steps": run.steps,
+        "tokens": run.tokens,
+        "seconds": round(run.seconds_used(now), 3),
+        "budget": budget | {"usd": None if run.limit_nanos is None else to_usd(run.limit_nanos)},
+    }
+
+
+def timeline_json(timeline: Timeline) -> Json:
+    run = timeline.run
+    return run_fields(run, timeline.now) | {
+        "task": timeline.task,
+        "watch": bool(run.watch),
+        "would_refuse": [
+            {"reason": reason, "calls": calls, "usd": to_usd(nanos)}
+            for reason, calls, nanos in timeline.watched
+        ],
+        "text": timeline.answer,
+        "resume": timeline.resume,
+        "timeline": [
+            {"kind": moment.kind, "time": _utc(moment.time), "step": moment.step}
+            | _source_fields(moment.source, timeline.now)
+            | {"total_usd": to_usd(moment.total_nanos)}
+            for moment in timeline.moments
+        ],
+    }
+
+
+def tool_fields(tool: ToolRow) -> Json:
+    return {
+        "step": tool.step,
+        "place": place_of(tool),
+        "name": tool.name,
+        "arguments": None if tool.arguments is None else _arguments(tool.arguments),
+        "result_chars": tool.result_chars,
+        "verdict": tool.verdict,
+        "evidence": tool.evidence,
+        "state": tool.state,
+        "executions": tool.executions,
+        "seconds": tool.seconds,
+    }
+
+
+def _arguments(text: str) -> object:
+    """A model may write NaN, which Python reads and JSON does not have."""
+    value = parse_arguments(text)
+    try:
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return text
+    return value
+
+
+def _source_fields(source: CallRow | ToolRow | Entry | RunRow, now: float) -> Json:
+    if isinstance(source, CallRow):
+        return asdict(source.public())
+    if isinstance(source, ToolRow):
+        return tool_fields(source)
+    return {"run": run_fields(source, now)} if isinstance(source, RunRow) else source.body
+
+
+def _utc(time: float) -> datetime:
+    return datetime.fromtimestamp(time, UTC)

@@ -1,0 +1,125 @@
+"""What reports ask of the store. Nothing here writes or takes a lock, and every range is read by an index."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from runcap._settings import Limit
+from runcap._status import Basis, Outcome
+from runcap.store._database import Database
+from runcap.store._rows import SELECT_RUNS, RunRow
+from runcap.store._usage import Allowance, Totals, period_of
+
+
+class Spend(NamedTuple):
+    """Sums over calls. Each call is in one run, so nested runs cannot count twice."""
+
+    calls: int = 0
+    nanos: int = 0
+    held_nanos: int = 0
+    """Of calls still in flight."""
+    saved_nanos: int = 0
+    assumed_calls: int = 0
+    assumed_nanos: int = 0
+    input_tokens: int = 0
+    """Like the other counts, only as providers reported them."""
+    cache_read_tokens: int = 0
+    output_tokens: int = 0
+
+    def plus(self, other: "Spend") -> "Spend":
+        return Spend._make(map(int.__add__, self, other))
+
+
+class Slice(NamedTuple):
+    """The calls of one span of time that are alike in all that a report can tell apart."""
+
+    model: str
+    labels: str
+    would_refuse: str | None
+    spend: Spend
+
+
+class RunBrief(NamedTuple):
+    id: str
+    started: float
+    kind: str
+    name: str
+    model: str | None
+    labels: str
+    ancestors: str
+    status: str
+    reason: str | None
+    steps: int
+    spent_nanos: int
+
+
+def _sum(column: str, condition: str) -> str:
+    return f"sum(CASE WHEN {condition} THEN {column} ELSE 0 END)"
+
+
+_HELD = _sum("held_nanos", "owner IS NOT NULL")
+_ASSUMED = f"basis = '{Basis.ASSUMED}' AND owner IS NULL"
+_REPORTED = f"basis = '{Basis.REPORTED}'"
+_SLICES = (
+    f"SELECT model, labels, would_refuse, count(*), sum(nanos), {_HELD}, sum(saved_nanos),"
+    f" {_sum('1', _ASSUMED)}, {_sum('nanos', _ASSUMED)}, {_sum('input_tokens', _REPORTED)},"
+    f" sum(cache_read_tokens), {_sum('output_tokens', _REPORTED)}"
+    " FROM calls WHERE time >= ? AND time < ? GROUP BY model, labels, would_refuse"
+)
+_FIRST_MODEL = "coalesce(model, (SELECT model FROM calls WHERE run = runs.id ORDER BY id LIMIT 1))"
+
+
+def slices(database: Database, since: float, until: float) -> Iterator[Slice]:
+    for model, labels, would_refuse, *sums in database.rows(_SLICES, (since, until)):
+        yield Slice(model, labels, would_refuse, Spend._make(map(int, sums)))
+
+
+def first_call_time(database: Database, since: float) -> float | None:
+    [(time,)] = database.rows("SELECT min(time) FROM calls WHERE time >= ?", (since,))
+    return None if time is None else float(time)
+
+
+def runs_started(database: Database, since: float, until: float, *, with_models: bool) -> Iterator[RunBrief]:
+    """`with_models` gives a run that names no model that of its first call."""
+    columns = (_FIRST_MODEL if with_models and name == "model" else name for name in RunBrief._fields)
+    sql = f"SELECT {', '.join(columns)} FROM runs WHERE started >= ? AND started < ? ORDER BY started"
+    return map(RunBrief._make, database.stream(sql, (since, until)))
+
+
+def largest_hold_nanos(database: Database, run_id: str) -> int:
+    return int(database.rows("SELECT max(held_nanos) FROM calls WHERE run = ?", (run_id,))[0][0] or 0)
+
+
+def children(database: Database, run_id: str) -> list[RunRow]:
+    return [RunRow(*row) for row in database.rows(f"{SELECT_RUNS} WHERE parent = ?", (run_id,))]
+
+
+def latest_runs(database: Database, limit: int) -> list[RunRow]:
+    return [RunRow(*row) for row in database.rows(f"{SELECT_RUNS} ORDER BY started DESC LIMIT ?", (limit,))]
+
+
+def live_runs(database: Database) -> list[tuple[RunRow, bool]]:
+    """Dearest first, each with whether its process still keeps its lease."""
+    alive = {id for (id,) in database.rows("SELECT id FROM owners WHERE expires >= ?", (database.now(),))}
+    runs = map(RunRow._make, database.rows(f"{SELECT_RUNS} WHERE owner IS NOT NULL"))
+    return [(run, run.owner in alive) for run in sorted(runs, key=lambda run: -run.spent_nanos)]
+
+
+def peek_allowances(database: Database, limits: Iterable[Limit]) -> Iterator[list[Allowance]]:
+    """For each limit, its allowances in use. Unlike the ledger, starts no count for a new period."""
+    for limit in limits:
+        period = period_of(limit, database.now())
+        which = "WHERE (ends, starts, label) = (?, ?, ?)"
+        if database.rows(f"SELECT 1 FROM periods {which}", period):
+            rows = database.rows(f"SELECT value, spent_nanos, held_nanos, calls FROM usage {which}", period)
+            used = {value: Totals(*totals) for value, *totals in rows}
+        else:
+            used = {}
+            for labels, *totals in database.rows(
+                f"SELECT labels, sum(nanos), {_HELD}, count(*) FROM calls"
+                " WHERE time >= ? AND time < ? AND outcome <> ? GROUP BY labels",
+                (period.starts, period.ends, Outcome.UNSENT.value),
+            ):
+                value = json.loads(labels).get(period.label, "")
+                used[value] = Totals._make(map(int.__add__, used.get(value, Totals()), map(int, totals)))
+        yield [Allowance(limit, period, *pair) for pair in (used or {"": Totals()}).items()]
