@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import json
+import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -12,6 +14,7 @@ import pytest
 
 import runcap
 from runcap.testing import Reply, ToolCall
+from runcap.tools._browser import CHROMIUM_NAMES
 
 MODELS = {
     "anthropic-messages": "claude-opus-5-5",
@@ -20,6 +23,9 @@ MODELS = {
 }
 each_api = pytest.mark.parametrize("api", MODELS)
 each_mode = pytest.mark.parametrize("mode", ["run", "arun", "stream", "astream"])
+needs_chromium = pytest.mark.skipif(
+    not any(map(shutil.which, CHROMIUM_NAMES)) and not os.environ.get("CI"), reason="Chromium is not on PATH"
+)
 
 
 def agent_on(api="anthropic-messages", **options):

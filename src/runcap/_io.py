@@ -70,7 +70,7 @@ class _Async:
         await asyncio.sleep(seconds)
 
     async def blocking(self, call: Callable[[], T]) -> T:
-        work = asyncio.get_running_loop().run_in_executor(None, call)
+        work = asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, call)
         try:
             return await asyncio.shield(work)
         except asyncio.CancelledError:

@@ -51,3 +51,7 @@ def _is_control(char: str) -> bool:
     # Joiners and unusual spaces are part of ordinary writing; direction overrides can disguise a line.
     overrides = "\u202a" <= char <= "\u202e" or "\u2066" <= char <= "\u2069"
     return overrides or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -11,11 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
+from support import needs_chromium
 
 from runcap import ToolError, UsageError, browser_tool
 from runcap.demo._shop_site import serve_shop
 from runcap.tools import Context, as_tools
 from runcap.tools._arguments import BadArguments
+
+pytestmark = needs_chromium
 
 CONTEXT = Context("run-1", "call-1", None)
 

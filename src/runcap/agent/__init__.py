@@ -1,6 +1,6 @@
 """`Agent`: the loop, its retries, its closing call and its checkpoints."""
 
-from runcap.agent._agent import Agent, adapted, resumed_events
+from runcap.agent._agent import Agent, adapted, resumed_events, spec_of
 from runcap.agent._checkpoint import stored_result, stored_setup
 from runcap.agent._checks import complete_text
 from runcap.agent._loading import load_agent
@@ -15,6 +15,7 @@ __all__ = [
     "complete_text",
     "load_agent",
     "resumed_events",
+    "spec_of",
     "stored_result",
     "stored_setup",
 ]

@@ -209,6 +209,10 @@ def resumed_events(
     return session(agent._spec, io, Resume(run_id, named), current_run(), context, stream=stream)
 
 
+def spec_of(agent: Agent) -> Spec:
+    return agent._spec
+
+
 def adapted(agent: Agent, **changes: Any) -> Agent:
     """A copy of the agent with some fields of its `Spec` changed."""
     twin = copy.copy(agent)

@@ -18,7 +18,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from runcap import telemetry
+from runcap import alerts, telemetry
 from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._money import to_usd
@@ -103,7 +103,7 @@ class Loop:
             self.ending = end.ending
         except Stopped as stop:
             self.ending = ending_for(stop)
-            if stop.reason in CLOSABLE and self._state.step:
+            if stop.reason in CLOSABLE:
                 await self._do(self._run.stop, stop)
                 async with aclosing(self._close(stop)) as events:
                     async for event in events:
@@ -130,10 +130,10 @@ class Loop:
 
     async def _use_tools(self) -> Events:
         """Give each call of the last reply its result, but for those that were saved before a resume."""
-        state, orders = self._state, []
+        state, orders, now = self._state, [], time.time()  # one time tells the detector of one turn
         for place, call in enumerate(state.calls):
             call_id, name, arguments = map(storable, (call.id, call.name, call.arguments))
-            new = ToolRow(self._run.id, state.step, place, call_id, name, arguments, time.time())
+            new = ToolRow(self._run.id, state.step, place, call_id, name, arguments, now)
             row = state.rows.get((state.step, place), new)
             if row.state == ToolState.STARTED:
                 verdict = self._judge.before(row)
@@ -216,8 +216,8 @@ class Loop:
         why = "it repeats itself" if stop.reason == Reason.LOOP else f"it reached its limit on {stop.reason}"
         prompt = dialect(state.api).user(_CLOSE.format(why=why))
         sizes = {row[1:3]: min(row.result_chars, self._max_chars) for row in state.turn()}
-        # A resume that found no room has nothing to add to the closing answer that it has.
-        plans = () if state.last == Taken.CLOSING else _closing_plans(sizes, self._max_chars)
+        # It is never the first call, and a resume that found no room has nothing to add to the last one.
+        plans = () if state.last in (None, Taken.CLOSING) else _closing_plans(sizes, self._max_chars)
         for closing in plans:
             try:
                 async with aclosing(self._ask(state.pending(closing.max_chars) + prompt, closing)) as events:
@@ -330,7 +330,8 @@ class Loop:
         self._state.rows[row.step, row.place] = row
         if not run.settings.store.transcripts:
             row = row._replace(arguments=None, evidence=None, result=None)
-        await self._do(run.store.journal.write, run.id, run.epoch, (), [row], health)
+        if await self._do(run.store.journal.write, run.id, run.epoch, (), [row], health) and health:
+            await self._do(alerts.breaker_opened, run.store, run.settings, run.row, health.breaker)
         if row.state != ToolState.STARTED:
             telemetry.tool_finished(row)
 

@@ -77,6 +77,7 @@ async def _drive(
         ending = ending_for(error)._replace(interrupted=True)
         await run.store.do(io, lambda: run.end(ending))
         error.add_note(f"runcap saved run {run.id}. To go on: agent.resume({run.id!r})")
+        vars(error)["runcap_run"] = run.id
         raise
     await run.store.do(io, lambda: run.end(loop.ending))
     yield _last_event(loop.result())
@@ -94,7 +95,7 @@ async def _take(
         row = await with_store(io, parent, lambda: _resumable(spec, surroundings(parent)[0], work.id))
         return await resume_run(io, row, work.limits, parent), None
     transcripts = await with_store(io, parent, lambda: _prepare(spec, work.plan, parent))
-    setup = {"fingerprint": spec.fingerprint, "origin": spec.origin}
+    setup = {"fingerprint": spec.fingerprint, "origin": spec.origin, "needs_code": spec.needs_code}
     whole = setup | {"system": spec.system, "items": work.items}
     run = await open_run(
         io, replace(work.plan, entries=[(0, "setup", whole if transcripts else setup)]), parent

@@ -65,6 +65,12 @@ class Spec:
             raise UsageError(f"request cannot set {name!r}. Use {_OWN_FIELDS[name]} instead.")
         _ = self.terms  # refuses a request or an output that is not JSON
 
+    @property
+    def needs_code(self) -> bool:
+        """Whether it has parts that the store cannot hold."""
+        parts = (self.client, self.output, self.check, self.commit)
+        return bool(self.tools or self.request) or self.loops != "progress" or parts != (None,) * len(parts)
+
     @cached_property
     def tool_specs(self) -> list[ToolSpec]:
         return [ToolSpec(tool.name, tool.description, tool.schema) for tool in self.tools.values()]

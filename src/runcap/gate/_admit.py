@@ -25,7 +25,9 @@ LARGEST_OUTPUT_TOKENS = 128_000
 """What is held for a watched request that has no output cap, and is given none."""
 _ABSURD_OUTPUT_TOKENS = 10**8
 _OWN_STREAM_WAIT_SECONDS = 3
-_CACHE_DISCOUNT = 0.85
+_CACHE_DISCOUNT = 0.9
+_BYTES_DISCOUNT = 0.6
+"""New text is quoted by its bytes, and recorded traffic has at most 0.38 tokens per byte."""
 
 
 class Target(NamedTuple):
@@ -130,7 +132,10 @@ def _ask(run: LiveRun, request: Request, quote: Quote, terms: Terms | None) -> A
         wanted = LARGEST_OUTPUT_TOKENS if run.row.watch else gate.default_output_tokens
         wanted = max(min(wanted, request.max_output_cap or wanted), request.min_output_cap)
     floor = max(gate.min_output_tokens, request.min_output_cap, terms.floor if terms else 0)
-    cached_tokens = terms.cached_tokens if terms else 0
+    spare_tokens = 0.0
+    if terms and (cached := terms.cached_tokens):
+        # The new text is overstated twice: in this call's hold, and in the closing call's.
+        spare_tokens = cached * _CACHE_DISCOUNT + 2 * (request.input_tokens - cached) * _BYTES_DISCOUNT
     return Ask(
         nanos=Need(quote.fixed_nanos, quote.nanos_per_output_token, quote.nanos_per_input_token),
         tokens=Need(quote.input_tokens, request.choices, 1),
@@ -139,7 +144,7 @@ def _ask(run: LiveRun, request: Request, quote: Quote, terms: Terms | None) -> A
         unbounded=quote.unbounded is not None,
         is_agents=terms is not None,
         sets_aside=terms is not None and not terms.closing,
-        cached_nanos=int(cached_tokens * quote.nanos_per_input_token * _CACHE_DISCOUNT),
+        spare_nanos=int(spare_tokens * quote.nanos_per_input_token),
     )
 
 

@@ -161,6 +161,9 @@ class Attempt:
             # The reply is paid for, so the caller still gets it. Its hold binds until the write succeeds.
             log.warning("A call of run %s could not be settled yet. %s", run.id, problem)
             run.store.lease.defer(write)
+        except BaseException:  # Ctrl-C, in a process that may live on
+            run.store.lease.defer(write)
+            raise
 
     def _cut_short(self, reply: Reply) -> Stopped:
         run, ceiling = self.run, self._hold.lowered_by

@@ -49,8 +49,8 @@ class Ask:
     """One of an `Agent`'s own calls, as against one that its tools make."""
     sets_aside: bool = False
     """It must leave room for a closing call."""
-    cached_nanos: int = 0
-    """How far below its hold it will come in, if the cache hits."""
+    spare_nanos: int = 0
+    """How far the quotes overstate it and the closing call, if the cache hits as it last did."""
 
 
 class Ceiling(NamedTuple):
@@ -153,7 +153,7 @@ def _leaving_room(ask: Ask, ceiling: Ceiling) -> Ceiling:
     near_end = ceiling.limit - ceiling.used <= STRICT_SHARE * ceiling.limit
     if ceiling.reason == Reason.USD and not near_end:
         # Two full-price prompts would otherwise end a well-cached run with half of its cap unspent.
-        aside = max(0, aside - ask.cached_nanos)
+        aside = max(0, aside - ask.spare_nanos)
     # What the step writes is read again by the closing call.
     reread = need.per_input_token * (_QUOTED_PER_WRITTEN_TOKEN if near_end else 1)
     need = need._replace(per_output_token=need.per_output_token + reread)

@@ -106,10 +106,10 @@ class SQLite:
         try:
             connection = self._own()
             with self._lock:
-                # Outside the block below: a finalizer that runs in the middle of a transaction
-                # fails here, and must not roll that transaction back.
-                connection.execute("BEGIN IMMEDIATE")
-                with connection:
+                if connection.in_transaction:  # a finalizer or a signal handler, in the middle of ours
+                    raise sqlite3.OperationalError("a transaction is open")
+                with connection:  # around BEGIN too, so that Ctrl-C cannot leave the file locked
+                    connection.execute("BEGIN IMMEDIATE")
                     yield _Transaction(connection, self.now())
         except sqlite3.Error as error:
             raise self._refusal(error) from error
