@@ -1,12 +1,17 @@
 """`runcap.toml`: what it may say, where it is found, and how two of them combine."""
 
+import contextlib
 import difflib
 import os
+import re
+import stat
 import tomllib
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 import platformdirs
@@ -24,17 +29,33 @@ from pydantic import (
 from runcap._budget import MAX_COUNT
 from runcap._errors import UsageError
 from runcap._money import parse_usd
+from runcap._text import printable
 
 FILE_NAME = "runcap.toml"
 MAX_FILE_BYTES = 1_000_000
+MAX_LIMITS = 100
+"""In one file. Every call is checked against each."""
+
+_TOO_DEEP = "is nested too deeply; no setting goes below three levels."
+# The parser takes time by the square of a dotted key's length.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
 
 
 def _zone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        raise ValueError(f'{name!r} is no time zone; write one like "Europe/Berlin"') from None
+        raise ValueError(f'{name!r:.80} is no time zone; write one like "Europe/Berlin"') from None
     return name
+
+
+def _webhook(url: str) -> str:
+    """The message leaves the URL out, since it is a secret."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if re.fullmatch(r"https?://\S+", url) and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError('it must be a URL with no spaces, like "https://example.com/hook"')
 
 
 Usd = Annotated[Decimal, BeforeValidator(lambda value: parse_usd(value, "it"))]
@@ -44,7 +65,7 @@ Seconds = Annotated[float, Field(strict=True, ge=0, le=10**9)]
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
 
 
 class Limit(_Table):
@@ -137,8 +158,9 @@ class StoreSettings(_Table):
 
 
 class AlertSettings(_Table):
-    webhook: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    webhook: Annotated[str, AfterValidator(_webhook)] | None = Field(default=None, repr=False)
     spike_floor_usd: Usd = Decimal(1)
+    """A feature that has spent less this hour is no spike."""
 
 
 class Settings(_Table):
@@ -152,73 +174,180 @@ class Settings(_Table):
     store: StoreSettings = Field(default_factory=StoreSettings)
     alerts: AlertSettings = Field(default_factory=AlertSettings)
 
+    _users_webhook: str | None = PrivateAttr(None)
+    _overruled: tuple[str, ...] = PrivateAttr(())
+
     @cached_property
     def webhooks(self) -> tuple[str, ...]:
         """Those of both files, so that a project cannot silence the user's."""
-        return (self.alerts.webhook,) if self.alerts.webhook else ()
+        return tuple(dict.fromkeys(filter(None, (self._users_webhook, self.alerts.webhook))))
+
+    @property
+    def overruled(self) -> tuple[str, ...]:
+        """The project's settings that gave way to the user's."""
+        return self._overruled
+
+
+def _users(users: Any, projects: Any) -> Any:
+    return users
+
+
+# Where both files name a setting that could loosen the user's guards, these choose between the two.
+_STRICTER: dict[tuple[str, str], Callable[[Any, Any], Any]] = {
+    ("gate", "unbounded"): lambda *both: "refuse" if "refuse" in both else "allow",
+    ("gate", "unbounded_tokens"): max,
+    ("gate", "allow_unmetered"): lambda users, projects: tuple(name for name in projects if name in users),
+    ("gate", "tier"): _users,
+    ("gate", "region"): _users,
+    ("gate", "max_depth"): min,
+    ("gate", "max_descendants"): min,
+    ("store", "transcripts"): min,
+    ("store", "retention_days"): _users,
+    ("alerts", "spike_floor_usd"): min,
+}
+
+
+def user_file() -> Path:
+    return platformdirs.user_config_path("runcap") / FILE_NAME
+
+
+def project_file() -> Path:
+    named = os.environ.get("RUNCAP_CONFIG")
+    try:
+        path = Path(os.path.abspath(os.path.expanduser(named or FILE_NAME)))
+    except FileNotFoundError:
+        raise UsageError(f"The working folder was deleted, so its {FILE_NAME} cannot be read.") from None
+    if named and not os.path.lexists(path):
+        raise UsageError(f"RUNCAP_CONFIG names {path}, which does not exist. Create it or unset that.")
+    return path
 
 
 def settings_files() -> list[Path]:
     """The files in force: the user's, then the project's."""
-    named = os.environ.get("RUNCAP_CONFIG")
-    project = Path(named or FILE_NAME).expanduser().absolute()
-    if named and not project.exists():
-        raise UsageError(f"RUNCAP_CONFIG names {project}, which does not exist. Create it or unset that.")
-    user = platformdirs.user_config_path("runcap") / FILE_NAME
-    return [path for path in dict.fromkeys([user, project]) if path.exists()]
+    return [path for path, *_ in _stamps()]
 
 
 def load_settings() -> Settings:
     """The settings as the files stand now."""
-    stamps = ((path, path.stat()) for path in settings_files())
-    return _combine(tuple((path, stat.st_mtime_ns, stat.st_size) for path, stat in stamps))
+    return _combine(tuple(_stamps()))
+
+
+def _stamps() -> Iterator[tuple[Path, int, int, int]]:
+    """A file that is there but cannot be read may hold limits, so it is never passed over."""
+    for path in dict.fromkeys([user_file(), project_file()]):
+        try:
+            found = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            if path.is_symlink():
+                raise UsageError(f"{path} is a link to a file that does not exist.") from None
+        except OSError as error:
+            raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+        else:
+            if not stat.S_ISREG(found.st_mode):
+                raise UsageError(f"{path} is not a plain file. Settings are read from a TOML file.")
+            yield path, found.st_size, found.st_mtime_ns, found.st_ino
 
 
 @lru_cache(maxsize=8)
-def _combine(files: tuple[tuple[Path, int, int], ...]) -> Settings:
-    """The later file's values win, but limits add up: a project can never lift one."""
+def _combine(files: tuple[tuple[Path, int, int, int], ...]) -> Settings:
+    """The later file's values win, unless they would loosen the earlier one's. Limits add up."""
     merged: dict[str, Any] = {}
     limits: list[Limit] = []
-    for path, _, size in files:
-        one = _read(path, size)
+    overruled: list[str] = []
+    read = {path: _read(path, size) for path, size, *_ in files}
+    for path, one in read.items():
         for name, value in one.model_dump(exclude_unset=True, exclude={"limits"}).items():
-            merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                earlier = merged.get(name, {})
+                chosen = _choose(name, earlier, value)
+                overruled += [f"{name}.{key}" for key in value if chosen[key] != value[key]]
+                value = earlier | chosen
+            merged[name] = value
         for limit in one.limits:
             limit._source, limit._timezone = str(path), merged.get("timezone")
             limits.append(limit)
-    return Settings(**merged, limits=tuple(limits))
+    settings = Settings(**merged, limits=tuple(limits))
+    settings._users_webhook = next((one.alerts.webhook for one in read.values()), None)
+    settings._overruled = tuple(overruled)
+    return settings
+
+
+def _choose(table: str, users: dict[str, Any], projects: dict[str, Any]) -> dict[str, Any]:
+    """The values that hold for the project's keys of one table."""
+    by_name = {name.lower(): value for name, value in users.items()}  # as models are matched
+    chosen = dict(projects)
+    for key, value in projects.items():
+        rule = _dearer if table == "prices" else _STRICTER.get((table, key))
+        if rule and key.lower() in by_name:
+            chosen[key] = rule(users.get(key, by_name[key.lower()]), value)
+    return chosen
+
+
+def _dearer(users: dict[str, Decimal], projects: dict[str, Decimal]) -> dict[str, Decimal]:
+    """A cache rate that the user left out follows from the input rate, and stays so."""
+    return {name: max(rate, projects.get(name, rate)) for name, rate in users.items()}
 
 
 def _read(path: Path, size: int) -> Settings:
     if size > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, the limit for settings.")
     try:
-        return Settings.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except ValidationError as error:
-        raise UsageError(f"{path}: {_explain(error)}") from None
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply; no setting goes below three levels.") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    try:
+        settings = Settings.model_validate(_parse(path, text))
+    except ValidationError as error:
+        raise UsageError(f"{path}: {_explain(error)}") from None
+    if len(settings.limits) > MAX_LIMITS:
+        raise UsageError(f'{path} has more than {MAX_LIMITS} limits. For one per user, write each = "user".')
+    return settings
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    if _LONG_KEY.search(text):
+        raise UsageError(f"{path} {_TOO_DEEP}")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UsageError(f"{path} {_TOO_DEEP}") from None
+    except ValueError as error:
+        # The line itself is not quoted, since it may hold the webhook.
+        raise UsageError(
+            f"{path} is not valid TOML: {error}. It must be UTF-8, with each name once, text in straight"
+            ' "quotes", numbers like 1.50, and true or false in lower case.'
+        ) from None
 
 
 def _explain(error: ValidationError) -> str:
     # A misspelt name also makes the real one go missing, so it is the cause to report.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-    *parents, last = problem["loc"]
-    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])[1:]
+    where = problem["loc"]
+    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part:.80}" for part in where)[1:]
     if problem["type"] == "extra_forbidden":
-        known = list(_table_of(str(parents[0])).model_fields if parents else Settings.model_fields)
-        close = difflib.get_close_matches(str(last).lower(), known, n=1)
-        advice = f"Did you mean {close[0]}?" if close else f"The settings there are: {', '.join(known)}."
+        advice = _advice(str(where[0]) if where[1:] else None, str(where[-1])[:80].lower(), problem["input"])
         return f"{place!r} is not a setting. {advice}"
-    if problem["loc"] == ("limits",):
+    if where == ("limits",):
         return "each limit needs a [[limits]] heading, with double brackets."
-    return f"{place}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+    if problem["type"] in ("model_type", "dict_type"):
+        return f"{place} must be a heading in brackets, with its settings below it."
+    return f"{printable(place)}: {problem['msg'].removeprefix('Value error, ').rstrip('.'):.200}."
+
+
+def _advice(table: str | None, name: str, value: object) -> str:
+    known = list((_table_of(table) if table else Settings).model_fields)
+    if table == "prices" and isinstance(value, dict):
+        return 'A model\'s name needs quotes if it has a dot, as in [prices."gpt-6.1-sol"].'
+    if table and name == "timezone":
+        return "Move timezone to the top of the file, above the first heading."
+    homes = [home for home in Settings.model_fields if home not in (table, "timezone")]
+    if name not in known and (home := next((h for h in homes if name in _table_of(h).model_fields), None)):
+        heading = {"limits": "[[limits]]", "prices": '[prices."MODEL"]'}.get(home, f"[{home}]")
+        return f"It belongs under {heading}."
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"The settings there are: {', '.join(known)}."
 
 
 def _table_of(name: str) -> type[_Table]:
