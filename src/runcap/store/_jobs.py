@@ -62,6 +62,8 @@ class JobRow(NamedTuple):
     crashes: int = 0
     """Those in a row at `crash_step`."""
     crash_step: int = 0
+    setbacks: int = 0
+    """Deliveries that could not get on, through no fault of the job."""
     limits: str = "{}"
     """The totals that a retry gave it, as JSON."""
     retry_epoch: int | None = None
@@ -160,12 +162,12 @@ class Jobs:
                 )
             return stands
 
-    def pause(self, job: JobRow, pause: Pause) -> bool:
+    def pause(self, job: JobRow, pause: Pause, setbacks: int = 0) -> bool:
         """End a claim by making the job wait for `pause`."""
         with self._database.transaction() as tx:
             tx.lock(_PAUSES_LOCK)
             if stands := _stands(tx, job):
-                _update(tx, job, state="paused", owner=None, scope=pause.scope)
+                _update(tx, job, state="paused", owner=None, scope=pause.scope, setbacks=setbacks)
                 tx.run(
                     "INSERT INTO pauses VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (scope, agent)"
                     " DO UPDATE SET binds_others = excluded.binds_others, message = excluded.message",
@@ -220,6 +222,7 @@ class Jobs:
                 job,
                 state="waiting",
                 crashes=0,
+                setbacks=0,
                 limits=json.dumps(json.loads(job.limits) | dict(limits), default=str),
                 retry_epoch=epochs[0][0] if epochs else None,
                 reason=None,

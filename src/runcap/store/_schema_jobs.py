@@ -6,8 +6,8 @@ CREATE TABLE jobs (
     task_hash TEXT NOT NULL, labels TEXT NOT NULL, folder TEXT NOT NULL, place BIGINT NOT NULL,
     submitted DOUBLE PRECISION NOT NULL, changed DOUBLE PRECISION NOT NULL, due DOUBLE PRECISION NOT NULL,
     state TEXT NOT NULL, owner TEXT, deliveries BIGINT NOT NULL, crashes BIGINT NOT NULL,
-    crash_step BIGINT NOT NULL, limits TEXT NOT NULL, retry_epoch BIGINT, scope TEXT, reason TEXT,
-    message TEXT
+    crash_step BIGINT NOT NULL, setbacks BIGINT NOT NULL, limits TEXT NOT NULL, retry_epoch BIGINT,
+    scope TEXT, reason TEXT, message TEXT
 );
 CREATE UNIQUE INDEX jobs_by_key ON jobs (key, name);
 CREATE INDEX jobs_by_state ON jobs (state, submitted, place);

@@ -1,0 +1,138 @@
+"""What becomes of a job after a delivery. Its run in the ledger decides, wherever there is one."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from runcap import alerts
+from runcap._money import dollars
+from runcap._settings import Settings
+from runcap._status import Reason, Status
+from runcap.jobs import _pauses
+from runcap.store import Ending, RunRow, Store
+from runcap.store._jobs import JobRow, JobState
+
+MAX_CRASHES = 3
+"""In a row, with no step between them."""
+MAX_SETBACKS = 120
+"""Deliveries in a row that could not get on, for want of a fit worker or of the store."""
+_AGAIN_SECONDS = 2
+
+
+class Kind(StrEnum):
+    RAN = auto()
+    """The ledger says how far."""
+    REFUSED = auto()
+    """No worker could run it as it is."""
+    UNFIT = auto()
+    """This worker cannot run it, and another might."""
+    CRASHED = auto()
+    OVERDUE = auto()
+    """Its process was killed at its time limit."""
+
+
+class Report(NamedTuple):
+    kind: Kind
+    message: str = ""
+    reason: Reason = Reason.ERROR
+
+
+def run_of(store: Store, job: JobRow) -> RunRow | None:
+    run = store.runs.by_key(job.name, job.key)
+    return run if run and run.task_hash == job.task_hash else None
+
+
+def may_go_on(job: JobRow, run: RunRow) -> bool:
+    """Whether a run that has ended is to be resumed."""
+    if run.status == Status.COMPLETED:
+        return False
+    return job.retry_epoch == run.epoch or _was_cut_off(run) or _is_held_up(run)
+
+
+def _was_cut_off(run: RunRow) -> bool:
+    return bool(run.interrupted) and run.reason in (Reason.CANCELLED, Reason.CRASHED, Reason.STORE)
+
+
+def _was_called_off(run: RunRow) -> bool:
+    return (run.stop_reason, run.stop_scope, run.interrupted) == (Reason.CANCELLED, "run", 0)
+
+
+def _is_held_up(run: RunRow) -> bool:
+    """By something that it shares with other runs."""
+    return (run.scope or "").startswith(("limit:", "breaker:")) and not _was_called_off(run)
+
+
+class Fate:
+    """Ends one claim. Safe to repeat, and to race: the ledger takes one answer."""
+
+    def __init__(self, store: Store, settings: Settings, job: JobRow) -> None:
+        self._store, self._settings, self._job = store, settings, job
+        self._run: RunRow | None = None
+
+    def settle(self, report: Report) -> str | None:
+        """Returns a line for the worker's log, if there is news."""
+        store, job = self._store, self._job
+        store.lease.reap(force=report.kind != Kind.RAN)
+        run = self._run = run_of(store, job)
+        if run and run.status == Status.COMPLETED:
+            return self._tell(store.jobs.release(job, JobState.DONE), "done")
+        if report.kind == Kind.REFUSED:
+            return self._give_up(report.reason, report.message)
+        if report.kind == Kind.UNFIT:
+            return self._set_back(report)
+        if report.kind == Kind.OVERDUE and run and run.reason == Reason.CRASHED:
+            ending = Ending(Status.STOPPED, Reason.SECONDS, "run", report.message)
+            run = store.runs.end(run.id, run.epoch, ending, run.limit_seconds or 0)
+        if run and not run.owner and job.retry_epoch != run.epoch:
+            if _is_held_up(run):
+                store.jobs.pause(job, _pauses.for_run(store, self._settings, job, run))
+                return None
+            if _was_called_off(run):
+                return self._give_up(Reason.CANCELLED, run.stop_message or "")
+            if not _was_cut_off(run):
+                return self._give_up(Reason(run.reason or Reason.ERROR), run.message or "")
+        if report.kind == Kind.CRASHED:
+            return self._count_crash(report.message)
+        if report.reason == Reason.STORE:
+            return self._set_back(report)
+        is_anothers = bool(run and run.owner)
+        stands = store.jobs.release(job, JobState.WAITING, wait_seconds=_AGAIN_SECONDS if is_anothers else 0)
+        return self._tell(stands and not is_anothers, "handed back")
+
+    def _count_crash(self, how: str) -> str | None:
+        job, step = self._job, self._run.steps if self._run else 0
+        crashes = job.crashes + 1 if step == job.crash_step else 1
+        if crashes >= MAX_CRASHES:
+            message = f"The process that ran it died {crashes} times at the same step. The last time, {how}."
+            return self._give_up(Reason.CRASHED, message)
+        stands = self._store.jobs.release(job, JobState.WAITING, crashes=crashes, crash_step=step)
+        return self._tell(stands, "crashed", f"It is queued again: {how}.")
+
+    def _set_back(self, report: Report) -> str | None:
+        job = self._job
+        if job.setbacks + 1 >= MAX_SETBACKS:
+            return self._give_up(report.reason, report.message)
+        if report.kind == Kind.UNFIT:
+            self._store.jobs.pause(job, _pauses.for_worker(job, report.message), job.setbacks + 1)
+        else:
+            self._store.jobs.release(
+                job, JobState.WAITING, wait_seconds=_AGAIN_SECONDS, setbacks=job.setbacks + 1
+            )
+        return None
+
+    def _give_up(self, reason: Reason, message: str) -> str | None:
+        job, run = self._job, self._run
+        if stands := self._store.jobs.release(job, JobState.DEAD, reason=reason.value, message=message):
+            alerts.dead_letter(
+                self._store,
+                self._settings,
+                run_id=run.id if run else None,
+                key=job.key,
+                reason=reason,
+                message=message,
+                usd_nanos=run.spent_nanos if run else 0,
+            )
+        return self._tell(stands, "dead", f"{reason}: {message}")
+
+    def _tell(self, stands: bool, what: str, why: str = "") -> str | None:
+        spent = dollars(self._run.spent_nanos if self._run else 0)
+        return f"{what}  {self._job.key}  {spent}  {why}".rstrip() if stands else None

@@ -1,0 +1,236 @@
+"""A worker: takes deliveries, runs each job in a slot, and keeps the queue moving for everyone."""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from runcap._errors import RuncapError, UsageError, import_extra
+from runcap._settings import load_settings
+from runcap.jobs import _pauses
+from runcap.jobs._fate import Fate, Kind, Report
+from runcap.jobs._slot import Slot, warm_up
+from runcap.store import open_store
+from runcap.store._database import unusable
+from runcap.store._jobs import JobRow, JobState, Pause
+
+T = TypeVar("T")
+
+SWEEP_SECONDS = 1.0
+WINDOW = 100
+"""How many of the oldest jobs are out for delivery at a time."""
+_WINDOWS_PER_SWEEP = 50
+_COUNT_SECONDS = 5
+_STOP_SECONDS = 8
+_NAP_SECONDS = 0.05
+
+
+class Worker:
+    """`say` gets its progress, a line at a time."""
+
+    def __init__(self, concurrency: int, *, drain: bool, say: Callable[[str], None]) -> None:
+        self._concurrency, self._drain, self._say = concurrency, drain, say
+        self._settings = load_settings()
+        self._store = open_store()
+        self._room = threading.Semaphore(concurrency)
+        self._idle: list[Slot] = []
+        self._attending: set[threading.Thread] = set()
+        self._is_asked_to_stop = False
+        self._stopping = threading.Event()
+        self._closed = threading.Event()
+        self._failure: BaseException | None = None
+        self._trouble = ""
+        self._pauses_told: set[tuple[str, str]] = set()
+        self._counts_told: dict[str, int] | None = None
+        self._count_at = 0.0
+
+    def stop(self) -> None:
+        """Takes no lock, so a signal handler may call it."""
+        self._is_asked_to_stop = True
+
+    def run(self) -> None:
+        """Until it is stopped; with `drain`, until no job is left."""
+        if self._store.jobs.unfinished():
+            warm_up()
+        os.environ.pop("DBOS__CLOUD", None)  # it would turn on DBOS's hosted service and its exporters
+        import_extra("dbos", "jobs")
+        from runcap.jobs._delivery import Deliveries
+
+        deliveries = Deliveries(self._store, self._owner(), self._receive)
+        try:
+            self._say(f"Running up to {self._concurrency} jobs at once from {self._store.database.name}")
+            # On a thread, so that a store which hangs cannot keep us from stopping.
+            sweep = partial(self._sweep, deliveries.ensure)
+            threading.Thread(target=self._keep_sweeping, args=(sweep,), daemon=True).start()
+            while not self._is_asked_to_stop:
+                time.sleep(_NAP_SECONDS)
+        finally:
+            self._hand_back()
+            self._closed.set()
+            deliveries.close()
+        if self._failure:
+            raise self._failure
+
+    def _owner(self) -> str:
+        return self._store.lease.owner(self._settings.store.lease_seconds)
+
+    def _hand_back(self) -> None:
+        self._stopping.set()
+        give_up = time.monotonic() + _STOP_SECONDS
+        for slot in list(self._idle):
+            slot.dismiss()
+        while self._attending and time.monotonic() < give_up:
+            time.sleep(_NAP_SECONDS)
+        while self._idle:
+            self._idle.pop().close(hurry=True)
+
+    def _receive(self, job_id: str, deliveries: int) -> None:
+        """Start the job, and return once there is room for the next."""
+        me = threading.current_thread()
+        self._attending.add(me)
+        try:
+            if not self._stopping.is_set() and (
+                job := self._persist(lambda: self._claim(job_id, deliveries))
+            ):
+                self._room.acquire()
+                attendant = threading.Thread(target=self._attend, args=(job,), daemon=True)
+                self._attending.add(attendant)
+                attendant.start()
+        finally:
+            self._attending.discard(me)
+        while not self._closed.is_set():
+            if self._stopping.is_set():
+                self._closed.wait(SWEEP_SECONDS)
+            elif self._room.acquire(timeout=_NAP_SECONDS * 5):
+                self._room.release()
+                return
+
+    def _claim(self, job_id: str, deliveries: int) -> JobRow | None:
+        jobs = self._store.jobs
+        job = jobs.claim(job_id, deliveries, self._owner())
+        if job and _pauses.binding(jobs.pauses(), job):
+            jobs.release(job, JobState.WAITING)
+            return None
+        return job
+
+    def _attend(self, job: JobRow) -> None:
+        slot = None
+        try:
+            slot = self._free_slot()
+            report = (
+                Report(Kind.RAN) if self._stopping.is_set() else slot.run(self._store, job, self._stopping)
+            )
+            if not slot.is_ready:
+                slot.close(hurry=self._stopping.is_set())
+            self._persist(lambda: self._settle(job, report))
+        except BaseException as error:
+            self._fail(error)  # the job is taken over when our lease ends
+        finally:
+            if slot and slot.is_ready and not self._stopping.is_set():
+                self._idle.append(slot)
+            elif slot:
+                slot.close(hurry=True)
+            self._room.release()
+            self._attending.discard(threading.current_thread())
+
+    def _free_slot(self) -> Slot:
+        with suppress(IndexError):
+            while not (slot := self._idle.pop()).is_ready:
+                slot.close(hurry=True)
+            return slot
+        return Slot()
+
+    def _settle(self, job: JobRow, report: Report) -> None:
+        if news := Fate(self._store, self._settings, job).settle(report):
+            self._say(news)
+
+    def _persist(self, work: Callable[[], T]) -> T | None:
+        """Outlast an outage of the store, unless we are to stop."""
+        while True:
+            try:
+                return work()
+            except RuncapError as problem:
+                self._tell_trouble(problem)
+                if self._stopping.wait(SWEEP_SECONDS):
+                    return None
+
+    def _tell_trouble(self, problem: RuncapError) -> None:
+        if not self._trouble:
+            self._trouble = str(problem)
+            self._say(f"waiting  {problem}")
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self.stop()
+
+    def _keep_sweeping(self, sweep: Callable[[], None]) -> None:
+        try:
+            while not self._stopping.is_set():
+                self._persist(sweep)
+                self._stopping.wait(SWEEP_SECONDS)
+        except BaseException as error:
+            if not self._stopping.is_set():
+                self._fail(error)
+
+    def _sweep(self, deliver: Callable[[Callable[[], Sequence[JobRow]]], None]) -> None:
+        """Every worker does this for all, so that none is special."""
+        store = self._store
+        if store.database.is_gone():
+            return self._fail(unusable(store.database.name, "it was deleted", "Start the worker again."))
+        self._settings = load_settings()
+        own_scope = _pauses.worker_scope(self._owner())
+        store.lease.reap()
+        for job in store.jobs.orphans():
+            self._settle(job, Report(Kind.CRASHED, "its worker died"))
+        pauses = _pauses.lift_those_over(store, self._settings, keep=own_scope if self._drain else None)
+        deliver(lambda: self._due(pauses))
+        if self._trouble:
+            self._trouble = ""
+            self._say("Going on.")
+        self._show(pauses)
+        if self._drain:
+            self._stop_if_drained(own_scope)
+        return None
+
+    def _due(self, pauses: Sequence[Pause]) -> list[JobRow]:
+        """The oldest jobs that may run. Those that may not join their pause, and so block no others."""
+        free: list[JobRow] = []
+        for _ in range(_WINDOWS_PER_SWEEP):
+            jobs: dict[Pause | None, list[JobRow]] = defaultdict(list)
+            for job in self._store.jobs.due(WINDOW):
+                jobs[_pauses.binding(pauses, job)].append(job)
+            free = jobs.pop(None, [])
+            for pause, bound in jobs.items():
+                assert pause
+                self._store.jobs.join(pause, [job.id for job in bound])
+            if not jobs:
+                break
+        return free
+
+    def _show(self, pauses: Sequence[Pause]) -> None:
+        for pause in pauses:
+            if pause[:2] not in self._pauses_told:
+                self._say(f"paused  {pause.agent}  {pause.message}")
+        self._pauses_told = {(pause.scope, pause.agent) for pause in pauses}
+        if (
+            time.monotonic() >= self._count_at
+            and (counts := self._store.jobs.unfinished()) != self._counts_told
+        ):
+            self._counts_told, self._count_at = counts, time.monotonic() + _COUNT_SECONDS
+            states = (JobState.WAITING, JobState.RUNNING, JobState.PAUSED)
+            self._say("queue  " + ", ".join(f"{counts.get(state, 0):,} {state}" for state in states))
+
+    def _stop_if_drained(self, own_scope: str) -> None:
+        counts = self._store.jobs.unfinished()
+        if not counts:
+            self._say("The queue is empty.")
+            self.stop()
+        elif counts.keys() == {JobState.PAUSED}:
+            pauses = self._store.jobs.pauses()
+            if pauses and all(pause.scope == own_scope for pause in pauses):
+                left = f"This worker cannot run the jobs that are left, so they stay queued."
+                self._fail(UsageError(f"{left} {pauses[0].message}"))
