@@ -49,6 +49,7 @@ _PANELS = {
 }
 _COMMANDS = {name: (panel, home) for panel, homes in _PANELS.items() for name, home in homes.items()}
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
+_SAY_WHY_THEY_STOPPED = ("demo", "run", "resume", "exec")
 
 
 def build_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
@@ -90,11 +91,10 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer is paid for, whatever the locale
-    log = logging.getLogger("runcap")
-    log.addHandler(LogHandler(logging.WARNING))
-    log.propagate = False  # an agent's own `basicConfig` would print each record again, unescaped
+    arguments = sys.argv[1:] or ["--help"]
+    _log_to_stderr(arguments[0])
     try:
-        code = _dispatch(sys.argv[1:] or ["--help"])
+        code = _dispatch(arguments)
         sys.stdout.flush()
     except OSError as error:
         if not isinstance(error, BrokenPipeError):  # a reader such as `head` has seen enough
@@ -103,6 +103,14 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = EXIT_FAILED
     sys.exit(code)
+
+
+def _log_to_stderr(command: str) -> None:
+    handler, log = LogHandler(logging.WARNING), logging.getLogger("runcap")
+    if command in _SAY_WHY_THEY_STOPPED:
+        handler.addFilter(lambda record: getattr(record, "alert", {}).get("kind") not in ("limit", "loop"))
+    log.addHandler(handler)
+    log.propagate = False  # an agent's own `basicConfig` would print each record again, unescaped
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -22,9 +22,7 @@ _DEMOS = {
 
 
 def demo(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help=f"One of: {', '.join(_DEMOS)}.")
-    ] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help=f"One of: {', '.join(_DEMOS)}.")] = None,
 ) -> None:
     """See it work on a scripted model. Needs no key and no network."""
     if name is not None and name not in _DEMOS:

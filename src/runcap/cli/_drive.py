@@ -16,9 +16,9 @@ from runcap._errors import RuncapError
 from runcap._money import dollars, to_nanos
 from runcap._settings import load_settings
 from runcap._status import Reason, Status
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.agent import Event, Result, stored_result
-from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, counted, print_json, say
+from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, print_json, say
 from runcap.store import open_store
 
 log = logging.getLogger("runcap")
@@ -127,7 +127,8 @@ def _summary(result: Result) -> str:
     figures = [dollars(to_nanos(result.usd)), counted(result.steps, "step")]
     if result.tool_counts:
         figures.append(counted(sum(result.tool_counts.values()), "tool call"))
-    lines = [f"Run {result.id} {ending}: {', '.join(figures)}.", result.message]
+    gap = "\n" if "\n" in result.message else ""  # it ends in settings, which people will copy
+    lines = [f"Run {result.id} {ending}: {', '.join(figures)}.", result.message + gap]
     if result.status == Status.REJECTED:
         lines.append(f"To read the answer: runcap show {result.id}")
     resumable = result.status != Status.COMPLETED and result.reason != Reason.STORE

@@ -12,9 +12,9 @@ from runcap._errors import UsageError
 from runcap._money import dollars, to_nanos, to_usd
 from runcap._settings import FILE_NAME, load_settings
 from runcap._status import Status
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.cli._options import Json
-from runcap.cli._output import counted, print_json, print_table
+from runcap.cli._output import print_json, print_table
 from runcap.cli._store import current_store
 from runcap.store import ALL, Allowance, Breaker, Latch, zone_of
 
@@ -118,7 +118,7 @@ def _breaker_line(breaker: Breaker, now: float) -> str:
 
 def stop(
     run_id: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Its id, the start of its id, or its key.")
+        str | None, typer.Argument(metavar="RUN", help="Its id, the start of its id, or its key.")
     ] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Stop every run, and refuse every call until `runcap reset`.")

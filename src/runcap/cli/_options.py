@@ -14,7 +14,7 @@ Tokens = Annotated[
     str | None, typer.Option("--tokens", metavar="N", help="The most input plus output tokens.")
 ]
 Seconds = Annotated[str | None, typer.Option("--seconds", metavar="N", help="The most active time.")]
-Key = Annotated[str | None, typer.Option("--key", help="Names this piece of work.")]
+Key = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Names this piece of work.")]
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="A label. May be repeated.")
 ]

@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from runcap._text import counted as counted
 from runcap._text import printable
 
 EXIT_FAILED = 1
@@ -54,15 +55,12 @@ def _pad(cell: str, width: int, flush_right: bool) -> str:
     return padding + cell if flush_right else cell + padding
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 class LogHandler(logging.Handler):
     """The operator's log. Tracebacks quote what models and web pages wrote, so it goes through `say`."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            say("runcap: " + self.format(record).replace("\n", "\n  "))
+            text = self.format(record).replace("\n", "\n  ")
+            say(text if hasattr(record, "alert") else f"runcap: {text}")  # an alert has its own heading
         except Exception:
             self.handleError(record)

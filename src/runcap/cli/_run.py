@@ -29,13 +29,19 @@ def run(
     task: Annotated[str, typer.Argument(metavar="TASK", help="What to do, in quotes.")],
     model: Annotated[
         str | None,
-        typer.Option(help=f"Unless set, {ANTHROPIC_MODEL}; or {OPENAI_MODEL} if OpenAI's is the only key."),
+        typer.Option(
+            metavar="NAME",
+            help=f"Unless set, {ANTHROPIC_MODEL}; or {OPENAI_MODEL} if OpenAI's is the only key.",
+        ),
     ] = None,
     api: Annotated[
         str | None,
-        typer.Option(help="anthropic-messages, openai-responses or openai-chat. The model's, unless set."),
+        typer.Option(
+            metavar="NAME",
+            help="anthropic-messages, openai-responses or openai-chat. The model's, unless set.",
+        ),
     ] = None,
-    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     browse: Annotated[
         list[str] | None,
         typer.Option(metavar="URL", help="Give it a browser that reaches only this site. May be repeated."),

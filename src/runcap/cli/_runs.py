@@ -1,19 +1,20 @@
 """`runcap runs` and `runcap log`: the store's runs and calls, streamed."""
 
-import json
 import sys
 from collections.abc import Iterator
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from itertools import chain, islice
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from runcap._money import dollars, to_usd
 from runcap._settings import load_settings
+from runcap._text import counted
 from runcap.cli._options import Json
-from runcap.cli._output import counted, print_json, print_table, say
+from runcap.cli._output import print_json, print_table, say
 from runcap.cli._store import current_store
+from runcap.reports._timeline import run_fields
 from runcap.store import CallRow, RunRow, zone_of
 
 TERMINAL_RUNS = 30
@@ -40,7 +41,7 @@ def runs(
     shown = islice(rows, limit)
     if as_json:
         for row in shown:
-            print_json(_run_as_json(row, now))
+            print_json(run_fields(row, now))
     elif first := next(shown, None):
         cells = (_run_cells(row, zone) for row in chain([first], shown))
         print_table(_RUN_HEADINGS, cells, right=("STEPS", "SPENT", "CAP"))
@@ -68,41 +69,9 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _TASK_CHARS else f"{text[: _TASK_CHARS - 3]}..."
 
 
-def _run_as_json(run: RunRow, now: float) -> dict[str, Any]:
-    as_stored = (
-        "id",
-        "kind",
-        "name",
-        "key",
-        "task",
-        "model",
-        "parent",
-        "status",
-        "reason",
-        "scope",
-        "message",
-    )
-    return {name: getattr(run, name) for name in as_stored} | {
-        "labels": json.loads(run.labels),
-        "started": datetime.fromtimestamp(run.started, UTC),
-        "ended": None if run.ended is None else datetime.fromtimestamp(run.ended, UTC),
-        "usd": to_usd(run.spent_nanos),
-        "held_usd": to_usd(run.held_nanos),
-        "steps": run.steps,
-        "tokens": run.tokens,
-        "seconds": round(run.seconds_used(now), 3),
-        "budget": {
-            "usd": None if run.limit_nanos is None else to_usd(run.limit_nanos),
-            "steps": run.limit_steps,
-            "tokens": run.limit_tokens,
-            "seconds": run.limit_seconds,
-        },
-    }
-
-
 def log(
     run_id: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Only this run's calls, and its nested runs'.")
+        str | None, typer.Argument(metavar="RUN", help="Only this run's calls, and its nested runs'.")
     ] = None,
     as_json: Json = False,
 ) -> None:
