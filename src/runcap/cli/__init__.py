@@ -49,7 +49,7 @@ _PANELS = {
 }
 _COMMANDS = {name: (panel, home) for panel, homes in _PANELS.items() for name, home in homes.items()}
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
-_SAY_WHY_THEY_STOPPED = ("demo", "run", "resume", "exec")
+_SAY_WHY_THEY_STOPPED = ("run", "resume", "exec")
 
 
 def build_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
@@ -106,7 +106,9 @@ def main() -> None:
 
 
 def _log_to_stderr(command: str) -> None:
-    handler, log = LogHandler(logging.WARNING), logging.getLogger("runcap")
+    # A demo's retries and alerts are staged, and it tells of them itself.
+    handler = LogHandler(logging.ERROR if command == "demo" else logging.WARNING)
+    log = logging.getLogger("runcap")
     if command in _SAY_WHY_THEY_STOPPED:
         handler.addFilter(lambda record: getattr(record, "alert", {}).get("kind") not in ("limit", "loop"))
     log.addHandler(handler)
