@@ -241,7 +241,7 @@ def _stamps() -> Iterator[tuple[Path, int, int, int]]:
             if path.is_symlink():
                 raise UsageError(f"{path} is a link to a file that does not exist.") from None
         except OSError as error:
-            raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+            raise UsageError(f"{path} cannot be read: {error.strerror}. Make its folder readable.") from None
         else:
             if not stat.S_ISREG(found.st_mode):
                 raise UsageError(f"{path} is not a plain file. Settings are read from a TOML file.")
@@ -316,8 +316,8 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
     except ValueError as error:
         # The line itself is not quoted, since it may hold the webhook.
         raise UsageError(
-            f"{path} is not valid TOML: {error}. It must be UTF-8, with each name once, text in straight"
-            ' "quotes", numbers like 1.50, and true or false in lower case.'
+            f"{path} is not valid TOML: {error}. It must be UTF-8, with each name once, plain spaces, text"
+            ' in straight "quotes", numbers like 1.50, and true or false in lower case.'
         ) from None
 
 

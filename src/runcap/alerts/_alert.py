@@ -10,7 +10,7 @@ from runcap._money import to_usd
 from runcap._settings import Settings
 from runcap._text import printable
 from runcap.alerts import _courier
-from runcap.alerts._webhook import fields_of, headline
+from runcap.alerts._webhook import fields_of, wording
 from runcap.store import RunRow, Store, _alerts
 
 log = logging.getLogger("runcap.alerts")
@@ -18,7 +18,7 @@ log = logging.getLogger("runcap.alerts")
 FEATURE = "feature"
 """The label that names a feature."""
 MAX_MESSAGE_CHARS = 1_500
-_MAX_REMEMBERED = 20_000
+_MAX_REMEMBERED = 5_000
 
 
 class Kind(StrEnum):
@@ -92,5 +92,5 @@ def raise_alert(store: Store, settings: Settings, alert: Alert, run_id: str | No
     # Where logging is not set up, warnings go to stderr: that is kept for news that nothing else brings.
     if new and (log.hasHandlers() or alert.kind not in _TOLD_TO_THE_CALLER):
         level = logging.WARNING if new.place <= _alerts.POSTS_PER_HOUR else logging.INFO
-        log.log(level, "%s", headline(new), extra={"alert": fields_of(new)})
+        log.log(level, "Alert (%s): %s", new.kind, wording(new), extra={"alert": fields_of(new)})
     _courier.wake(store.database, settings.webhooks)

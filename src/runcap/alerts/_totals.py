@@ -1,7 +1,7 @@
 """The alerts that running totals bring: `threshold` and `spike`.
 
-Both read the counters that the ledger keeps for standing limits: one query by primary key after a call,
-and none for what has been alerted already. For spikes, the ledger is asked to count by feature and hour.
+Both read the counters that the ledger keeps for standing limits: at most one query by primary key after a
+call. For spikes, the ledger is asked to count by feature and hour.
 """
 
 import json
@@ -20,11 +20,12 @@ from runcap.store._usage import Period, Totals, period_of, start_counting
 
 THRESHOLD_PERCENT = 80
 SPIKE_FACTOR = 3
-TRUST_SECONDS = 1
 TRUSTED_SHARE = 1 / 16
-"""Across a network, a total is read again after `TRUST_SECONDS`, or once this process alone has used this
-share of the way to the alert."""
+"""A total is read again once this process alone has used this share of the way to the alert, or after:"""
+LOCAL_TRUST_SECONDS = 0.02
+REMOTE_TRUST_SECONDS = 1
 
+_known_gauges = Memory()
 _headroom = Memory()
 _baselines = Memory()
 
@@ -58,7 +59,9 @@ def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert
     gauges = [
         gauge
         for gauge in _gauges(settings, call)
-        if not was_raised(store, settings, gauge.kind, gauge.cause) and not _is_far_off(store, gauge, call)
+        if (call.nanos or gauge.kind != Kind.SPIKE)
+        and not _is_far_off(store, gauge, call)
+        and not was_raised(store, settings, gauge.kind, gauge.cause)
     ]
     totals = _read(store, gauges) if gauges else {}
     for gauge in gauges:
@@ -67,9 +70,9 @@ def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert
         level = _level(store, gauge, used)
         if used >= level:
             yield _threshold(gauge, used) if gauge.kind == Kind.THRESHOLD else _spike(store, gauge, used)
-        elif store.database.remote:
-            room = (level - used) * TRUSTED_SHARE
-            _headroom[store, gauge.kind, gauge.cause] = room, time.monotonic() + TRUST_SECONDS
+        else:
+            seconds = REMOTE_TRUST_SECONDS if store.database.remote else LOCAL_TRUST_SECONDS
+            _headroom[store, gauge.cause] = [(level - used) * TRUSTED_SHARE, time.monotonic() + seconds]
 
 
 @cache
@@ -80,27 +83,32 @@ def _by_feature_and_hour() -> Limit:
     return limit
 
 
-def _gauges(settings: Settings, call: CallRow) -> Iterator[_Gauge]:
+def _gauges(settings: Settings, call: CallRow) -> list[_Gauge]:
+    """Periods begin on the minute. The settings are kept with the answer, so that their id stays theirs."""
+    key = id(settings), call.labels, call.time // 60
+    known: tuple[Settings, list[_Gauge]] | None = _known_gauges.get(key)
+    if known is None:
+        known = _known_gauges[key] = settings, list(_find_gauges(settings, call))
+    return known[1]
+
+
+def _find_gauges(settings: Settings, call: CallRow) -> Iterator[_Gauge]:
     labels = json.loads(call.labels)
     for limit in settings.limits:
         period = period_of(limit, call.time)
         for unit in (Reason.USD, Reason.CALLS):
             if size := amount_of(limit, unit):
                 yield _Gauge(Kind.THRESHOLD, limit, period, labels.get(period.label, ""), unit, size)
-    if call.nanos and FEATURE in labels:
+    if FEATURE in labels:
         starts, floor = int(call.time // _alerts.HOUR) * _alerts.HOUR, settings.alerts.spike_floor_usd
         hour = Period(starts + _alerts.HOUR, starts, FEATURE)
         yield _Gauge(Kind.SPIKE, _by_feature_and_hour(), hour, labels[FEATURE], Reason.USD, to_nanos(floor))
 
 
 def _is_far_off(store: Store, gauge: _Gauge, call: CallRow) -> bool:
-    if not store.database.remote:
-        return False
-    key = store, gauge.kind, gauge.cause
-    room, until = _headroom.get(key, (0, 0))
-    room -= 1 if gauge.unit == Reason.CALLS else call.nanos
-    _headroom[key] = room, until
-    return bool(room > 0 and time.monotonic() < until)
+    trusted: list[float] = _headroom.get((store, gauge.cause)) or [0, 0]
+    trusted[0] -= 1 if gauge.unit == Reason.CALLS else call.nanos
+    return trusted[0] > 0 and time.monotonic() < trusted[1]
 
 
 def _read(store: Store, gauges: list[_Gauge]) -> dict[tuple[Period, str], Totals]:

@@ -42,8 +42,8 @@ def fields_of(alert: AlertRow) -> dict[str, Any]:
     }
 
 
-def headline(alert: AlertRow) -> str:
-    text = f"runcap {alert.kind}: {printable(alert.message)}"
+def wording(alert: AlertRow) -> str:
+    text = printable(alert.message)
     if alert.place == POSTS_PER_HOUR:
         text += f" That makes {POSTS_PER_HOUR} like it this hour; for any more, see: runcap alerts"
     return text
@@ -66,7 +66,7 @@ def post(url: str, alert: AlertRow) -> Failure | None:
 
     # httpx2 logs the whole URL of each request.
     logging.getLogger("httpx2").addFilter(_is_not_ours)
-    body = fields_of(alert) | _for_slack(headline(alert))
+    body = fields_of(alert) | _for_slack(f"runcap {alert.kind}: {wording(alert)}")
     token = _posting.set(True)
     try:
         # As a stream, so that the reply's body is never read.

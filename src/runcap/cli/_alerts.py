@@ -7,10 +7,10 @@ import typer
 
 from runcap._errors import UsageError
 from runcap._settings import FILE_NAME, Settings, load_settings
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.alerts import Kind, fields_of, host_of, send_test
 from runcap.cli._options import Json
-from runcap.cli._output import EXIT_FAILED, counted, print_json, print_table, say
+from runcap.cli._output import EXIT_FAILED, print_json, print_table, say
 from runcap.store import open_store, zone_of
 from runcap.store._alerts import AlertRow, Delivery, latest_alerts
 

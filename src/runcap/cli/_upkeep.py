@@ -23,10 +23,10 @@ from runcap._settings import (
     settings_files,
     user_file,
 )
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.alerts import host_of
 from runcap.cli._options import Json
-from runcap.cli._output import EXIT_USAGE, counted, print_json, print_table, say
+from runcap.cli._output import EXIT_USAGE, print_json, print_table, say
 from runcap.cli._store import current_store
 from runcap.store import Store, _prune, open_store, zone_of
 from runcap.store._alerts import latest_alerts
