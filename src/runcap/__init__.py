@@ -9,6 +9,7 @@ from runcap._errors import AlreadyRunning, KeyConflict, RuncapError, Stopped, To
 if TYPE_CHECKING:
     from runcap._call import Call
     from runcap.agent import Agent, Event, Result, ToolResult, complete_text
+    from runcap.jobs import submit
     from runcap.loops import Strict
     from runcap.runs import stop
     from runcap.tools import Context, tool
@@ -38,6 +39,7 @@ __all__ = [
     "guard",
     "mcp_tools",
     "stop",
+    "submit",
     "tool",
 ]
 
@@ -45,6 +47,7 @@ __all__ = [
 _HOMES = {
     "_call": ["Call"],
     "agent": ["Agent", "Event", "Result", "ToolResult", "complete_text"],
+    "jobs": ["submit"],
     "loops": ["Strict"],
     "runs": ["stop"],
     "tools": ["Context", "tool"],

@@ -20,6 +20,18 @@ def canonical(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
+def _not_json(constant: str) -> None:
+    raise ValueError(constant)
+
+
+def parse_arguments(text: str) -> object:
+    """A tool call's arguments, or the text itself if it is not JSON."""
+    try:
+        return json.loads(text, parse_constant=_not_json)
+    except (ValueError, RecursionError):
+        return text
+
+
 def check_name(what: str, value: object) -> str:
     """Keys, names and labels are matched exactly, so they are refused rather than altered."""
     if isinstance(value, str) and 0 < len(value) <= MAX_NAME_CHARS and storable(value) == value:

@@ -1,6 +1,6 @@
 """`Agent`: the loop, its retries, its closing call and its checkpoints."""
 
-from runcap.agent._agent import Agent, adapted, resumed_events, spec_of
+from runcap.agent._agent import Agent, adapted, resumed_events, spec_of, started_events
 from runcap.agent._checkpoint import stored_result, stored_setup
 from runcap.agent._checks import complete_text
 from runcap.agent._loading import load_agent
@@ -16,6 +16,7 @@ __all__ = [
     "load_agent",
     "resumed_events",
     "spec_of",
+    "started_events",
     "stored_result",
     "stored_setup",
 ]

@@ -194,6 +194,11 @@ class Agent:
         return session(spec, io, work, current_run(), context, stream=stream)
 
 
+def started_events(agent: Agent, io: IO, task: str, key: str | None, labels: Labels) -> Events:
+    """The events of a run that need not stream."""
+    return agent._start(io, task, key, labels, None, None)
+
+
 def resumed_events(
     agent: Agent,
     io: IO,

@@ -22,9 +22,10 @@ from typing import Any
 from runcap._errors import UsageError
 from runcap._money import to_usd
 from runcap._status import Reason, Status
+from runcap._text import parse_arguments
 from runcap.agent._result import Result, ToolResult
 from runcap.store import Ending, NewEntry, RunRow, Store, ToolRow, ToolState
-from runcap.tools import UNFINISHED, extract, parse_arguments
+from runcap.tools import UNFINISHED, extract
 from runcap.wire import Api, Reply, ToolAnswer, ToolCall, dialect
 
 Json = dict[str, Any]

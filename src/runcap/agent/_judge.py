@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, takewhile
 
+from runcap._text import parse_arguments
 from runcap.loops import Call, Policy, Verdict, detector
 from runcap.store import ToolRow, ToolState
-from runcap.tools import DOWN, Tool, parse_arguments
+from runcap.tools import DOWN, Tool
 from runcap.wire import ToolStep, Turn
 
 

@@ -23,7 +23,7 @@ from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._money import to_usd
 from runcap._status import Reason, Status
-from runcap._text import storable
+from runcap._text import parse_arguments, storable
 from runcap.agent import _retry
 from runcap.agent._checkpoint import Checkpoint, Json, Place, Taken
 from runcap.agent._judge import Judge, idle_talk
@@ -33,7 +33,7 @@ from runcap.agent._spec import Hook, Spec
 from runcap.gate import CLOSABLE, CLOSING_OUTPUT_TOKENS, Counted, looping
 from runcap.runs import LiveRun, current_run, ending_for, set_current_run
 from runcap.store import Ending, NewEntry, ToolHealth, ToolRow, ToolState
-from runcap.tools import Order, Runner, Site, parse_arguments
+from runcap.tools import Order, Runner, Site
 from runcap.wire import Ending as Why
 from runcap.wire import Reply, dialect
 

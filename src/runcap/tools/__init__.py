@@ -1,7 +1,7 @@
 """Tools: their schemas, their execution, and what the model is told about them."""
 
 from runcap.tools._arguments import Context
-from runcap.tools._results import UNFINISHED, extract, failure, parse_arguments
+from runcap.tools._results import UNFINISHED, extract, failure
 from runcap.tools._runner import DOWN, Order, Runner, Site
 from runcap.tools._tool import Tool, as_tools, tool
 
@@ -16,6 +16,5 @@ __all__ = [
     "as_tools",
     "extract",
     "failure",
-    "parse_arguments",
     "tool",
 ]

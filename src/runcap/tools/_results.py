@@ -31,14 +31,6 @@ def failure(message: str, *, retryable: bool = False, hint: str | None = None) -
 UNFINISHED = failure("This call has no result: the run was stopped first.", retryable=True)
 
 
-def parse_arguments(text: str) -> object:
-    """Parsed JSON, or the text itself if it is none."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
 def returned(value: object) -> Told:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from runcap._errors import Stopped, ToolError
 from runcap._io import IO, Job
 from runcap._settings import ToolSettings
-from runcap._text import canonical
+from runcap._text import canonical, parse_arguments
 from runcap.store import BreakerPolicy, Store, ToolHealth, ToolRow, ToolState
 from runcap.tools import _results
 from runcap.tools._arguments import BadArguments, Context
-from runcap.tools._results import Told, parse_arguments
+from runcap.tools._results import Told
 from runcap.tools._tool import Tool
 
 log = logging.getLogger("runcap")
