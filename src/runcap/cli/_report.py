@@ -8,15 +8,21 @@ import typer
 from runcap._errors import UsageError
 from runcap._money import dollars
 from runcap._settings import load_settings
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.cli._options import Json, labels_of
 from runcap.cli._output import print_json, print_table, say
 from runcap.cli._store import current_store
-from runcap.reports._advice import Advice, advise_day, advise_runs
-from runcap.reports._export import report_json, write_csv
-from runcap.reports._periods import parse_period
-from runcap.reports._report import Report, build_report
-from runcap.reports._timeline import count
+from runcap.reports import (
+    Advice,
+    Report,
+    advise_day,
+    advise_runs,
+    aligned,
+    build_report,
+    parse_period,
+    report_json,
+    write_csv,
+)
 from runcap.store import zone_of
 
 DASHBOARD_PORT = 4680
@@ -65,7 +71,10 @@ def report(
         return
     since, until = (f"{found.period.local(time):%Y-%m-%d %H:%M}" for time in found.period[:2])
     filters = "".join(f", {name}={value}" for name, value in only.items())
-    print(printable(f"{since if found.period.since else 'From the start'} to {until} ({zone}){filters}\n"))
+    print(
+        printable(f"{since if found.period.since else 'From the start'} to {until} ({zone}){filters}"),
+        end="\n\n",
+    )
     if not found.groups:
         print("No runs and no spend in this period. For everything in the store: runcap report --since all")
         return
@@ -90,24 +99,24 @@ def dashboard(
 
 def _print_totals(found: Report) -> None:
     spend, runs = found.total.spend, found.total.runs
-    nested = f", with {count(found.nested_runs, 'nested run')} inside them" if found.nested_runs else ""
-    print(f"Spend    {dollars(spend.nanos)} in {count(spend.calls, 'call')}")
+    nested = f", with {counted(found.nested_runs, 'nested run')} inside them" if found.nested_runs else ""
+    print(f"Spend    {dollars(spend.nanos)} in {counted(spend.calls, 'call')}")
     print(f"Runs     {len(runs):,}{nested}")
     effect = "cost" if spend.saved_nanos < 0 else "saved"
     share = spend.cache_read_tokens / max(spend.input_tokens, 1)
     print(
         f"Cache    {effect} {dollars(abs(spend.saved_nanos))}; {share:.0%} of input tokens were read from it"
     )
-    unknown = f" of the spend, for {count(spend.assumed_calls, 'call')} whose bill is unknown"
+    unknown = f" of the spend, for {counted(spend.assumed_calls, 'call')} whose bill is unknown"
     print(f"Assumed  {dollars(spend.assumed_nanos) + unknown if spend.assumed_calls else 'nothing'}")
     if spend.held_nanos:
         print(f"Held     {dollars(spend.held_nanos)} more, for calls in flight")
     for reason, watched in found.watched.items():
-        calls = count(watched.calls, "call")
+        calls = counted(watched.calls, "call")
         print(f"Watched  would have refused {calls} ({reason}), which cost {dollars(watched.nanos)}")
     if (nanos := found.total.nanos_per_run) and (steps := found.total.steps_per_run):
         print()
-        rows = [["dollars", *map(dollars, nanos)], ["steps", *map(str, steps)]]
+        rows = [["dollars", *map(aligned, nanos)], ["steps", *map(str, steps)]]
         print_table(["PER RUN", "P50", "P99", "MAX"], rows, right=["P50", "P99", "MAX"])
 
 
@@ -120,8 +129,8 @@ def _print_groups(found: Report) -> None:
         spend, spread = tally.spend, tally.nanos_per_run
         share = f"{spend.nanos / max(found.total.spend.nanos, 1):.0%}"
         counts = [f"{number:,}" for number in (len(tally.runs), tally.unfinished, spend.calls)]
-        per_run = [dollars(spread.p50), dollars(spread.max)] if spread else ["", ""]
-        rows.append([_short(name) or "(none)", dollars(spend.nanos), share, *counts, *per_run])
+        per_run = [aligned(spread.p50), aligned(spread.max)] if spread else ["", ""]
+        rows.append([_short(name) or "(none)", aligned(spend.nanos), share, *counts, *per_run])
     print()
     print_table([printable((found.label or found.by).upper()), *headings], rows, right=headings)
     if rest := groups[len(shown) :]:
@@ -132,7 +141,7 @@ def _print_groups(found: Report) -> None:
 def _print_runs(found: Report) -> None:
     if found.endings:
         headings = ["STATUS", "REASON", "RUNS", "SPEND", *(["NESTED"] if found.nested_runs else [])]
-        rows = [[e.status, e.reason, f"{e.runs:,}", dollars(e.nanos), e.nested_runs] for e in found.endings]
+        rows = [[e.status, e.reason, f"{e.runs:,}", aligned(e.nanos), e.nested_runs] for e in found.endings]
         print()
         print_table(headings, (row[: len(headings)] for row in rows), right=headings[2:])
     if found.dearest:
@@ -142,7 +151,7 @@ def _print_runs(found: Report) -> None:
             (
                 [
                     run.id,
-                    dollars(run.spent_nanos),
+                    aligned(run.spent_nanos),
                     run.steps,
                     run.reason or run.status,
                     _short(run.name or run.kind),
@@ -159,7 +168,7 @@ def _print_advice(advice: list[Advice], day_nanos: int | None) -> None:
         [
             _short(name) or kind,
             f"{dollars(nanos)} and {steps} steps a run",
-            count(runs, "completed run") + (", so only a guess" if runs < _FEW_RUNS else ""),
+            counted(runs, "completed run") + (", so only a guess" if runs < _FEW_RUNS else ""),
         ]
         for kind, name, runs, nanos, steps in advice
     ]

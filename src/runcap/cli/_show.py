@@ -8,14 +8,14 @@ import typer
 
 from runcap._money import dollars
 from runcap._settings import load_settings
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.cli._options import Json
 from runcap.cli._output import print_json
 from runcap.cli._store import current_store
-from runcap.reports._timeline import (
+from runcap.reports import (
     Moment,
     Timeline,
-    count,
+    aligned,
     duration,
     kept_result,
     place_of,
@@ -68,9 +68,8 @@ def _print(timeline: Timeline, zone: tzinfo) -> None:
             print(day := local.date())
         _print_moment(moment, f"{local:%H:%M:%S}")
     for reason, calls, nanos in timeline.watched:
-        print(
-            f"\nWatch mode would have refused {count(calls, 'call')} ({reason}), which cost {dollars(nanos)}."
-        )
+        refused = counted(calls, "call")
+        print(f"\nWatch mode would have refused {refused} ({reason}), which cost {dollars(nanos)}.")
     if timeline.answer:
         # Indented, so that no line of it can pass for one of ours.
         lines = printable(timeline.answer, keep="\n\t").split("\n")
@@ -87,8 +86,8 @@ def _facts(timeline: Timeline, zone: tzinfo) -> dict[str, str | None]:
     run = timeline.run
     used = [
         dollars(run.spent_nanos) + ("" if run.limit_nanos is None else f" of {dollars(run.limit_nanos)}"),
-        count(run.steps, "step") + ("" if run.limit_steps is None else f" of {run.limit_steps:,}"),
-        count(run.tokens, "token") + ("" if run.limit_tokens is None else f" of {run.limit_tokens:,}"),
+        counted(run.steps, "step") + ("" if run.limit_steps is None else f" of {run.limit_steps:,}"),
+        counted(run.tokens, "token") + ("" if run.limit_tokens is None else f" of {run.limit_tokens:,}"),
         duration(run.seconds_used(timeline.now))
         + ("" if run.limit_seconds is None else f" of {run.limit_seconds:g} s"),
     ]
@@ -113,7 +112,7 @@ def _print_moment(moment: Moment, clock: str) -> None:
     source, words = moment.source, words_for(moment)
     step, title, money = str(moment.step or ""), words.title, ["", ""]
     if isinstance(source, CallRow):
-        money = [dollars(source.nanos), dollars(moment.total_nanos)]
+        money = [aligned(source.nanos), aligned(moment.total_nanos)]
     elif isinstance(source, ToolRow):
         step, title = place_of(source), f"{title} {_clipped(source.arguments or '')}".rstrip()
     said = f"{title}: {words.detail}" if words.detail else title

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import itertools
+import logging
 import os
 import random
 import signal
@@ -31,22 +32,22 @@ failures = 20
 _LIMITS = """
 [[limits]]
 per = "day"
-usd = 10
+usd = 6
 latch = true
 
 [[limits]]
 per = "day"
 each = "user"
-usd = 2
+usd = 1.5
 
 [[limits]]
 per = "month"
-usd = 100
+usd = 60
 """
 _COMPANIES = ("Northwind", "Contoso", "Fabrikam", "Litware", "Tailspin", "Proseware", "Adatum", "Woodgrove")
 _TOPICS = ("pricing", "customers", "funding", "hiring", "competitors", "products", "leadership", "risks")
 _WORDS = "revenue grew fell contract renewal region quarter margin partner launch audit forecast".split()  # noqa: SIM905
-_USERS = ("u102", "u117", "u131", "u140", "u155")
+_USERS = ("u102", "u117", "u131", "u155", "u168")
 
 # What goes wrong is chosen by the task, which is all that the scripted model is told.
 _SPRAWLING = "Compare {} with every rival, market by market"
@@ -54,7 +55,7 @@ _STUCK = "Find {}'s lost invoice"
 _FLAKY = "Summarise {}'s renewal terms"
 _DOWN = "Translate {}'s price list"
 _SLOW = ("Prepare the quarterly review for {}", "Trace {}'s failed payments", "Review {}'s export patch")
-_MISHAPS = {11: [_STUCK], 9: [_DOWN], 7: [_STUCK], 4: [_SPRAWLING] * 5, 2: [_FLAKY], 0: [_STUCK, _SPRAWLING]}
+_MISHAPS = {11: [_STUCK], 9: [_DOWN], 7: [_STUCK], 4: [_SPRAWLING] * 4, 2: [_FLAKY], 0: [_STUCK, _SPRAWLING]}
 """By how many days ago."""
 
 
@@ -74,9 +75,9 @@ def _agent(name: str, model: str, usd: float) -> runcap.Agent:
 
 briefs = _agent("briefs", "claude-opus-5-5", 1)
 _FEATURES = (
-    (briefs, 2, "Write a brief on {}"),
-    (_agent("support", "claude-sonnet-5-5", 0.5), 5, "Answer {}'s ticket about billing"),
-    (_agent("code-review", "claude-opus-5-5", 1), 2, "Review the pull request for {}'s import"),
+    (briefs, 3, "Write a brief on {}"),
+    (_agent("support", "claude-sonnet-5-5", 0.5), 6, "Answer {}'s ticket about billing"),
+    (_agent("code-review", "claude-opus-5-5", 1), 3, "Review the pull request for {}'s import"),
     (_agent("enrichment", "gpt-6.1-sol", 0.5), 3, "Fill in the account record of {}"),
 )
 """Each agent, its runs on a working day, and its task."""
@@ -128,7 +129,7 @@ def main() -> None:
         scratch(_SETTINGS) as store,
         FakeProvider(_Model()) as fake,
         mock.patch.dict(os.environ, fake.env),
-        mock.patch("logging.lastResort", None),
+        mock.patch("logging.lastResort", logging.NullHandler()),
     ):
         _play_history(store)
         with subprocess.Popen([sys.executable, "-m", "runcap", "dashboard", "--port", "0"]) as dashboard:
@@ -146,7 +147,7 @@ def _play_history(store: Path) -> None:
             Path(os.environ["RUNCAP_CONFIG"]).write_text(_SETTINGS + _LIMITS)
         for when, agent, task in sorted(_work_of_day(days_ago, dice), key=lambda work: work[0]):
             began = time.time()
-            labels = {"feature": agent.name, "user": dice.choice(_USERS)}
+            labels = {"feature": agent.name, "user": "u140" if task == _SPRAWLING else dice.choice(_USERS)}
             result = agent.run(task.format(dice.choice(_COMPANIES)), labels=labels)
             _backdate(store, began, when, seconds=6 * (result.steps + 1))
     if importlib.util.find_spec("dbos"):

@@ -1,5 +1,46 @@
 """Reads what runs have left behind."""
 
+from runcap.reports._advice import Advice, advise_day, advise_runs
+from runcap.reports._export import report_json, write_csv
+from runcap.reports._periods import parse_period
 from runcap.reports._recordings import Recording, judge, read_recordings, stored_recording
+from runcap.reports._report import Report, build_report
+from runcap.reports._timeline import (
+    Moment,
+    Timeline,
+    aligned,
+    duration,
+    kept_result,
+    place_of,
+    read_timeline,
+    run_fields,
+    timeline_json,
+    tool_fields,
+    words_for,
+)
 
-__all__ = ["Recording", "judge", "read_recordings", "stored_recording"]
+__all__ = [
+    "Advice",
+    "Moment",
+    "Recording",
+    "Report",
+    "Timeline",
+    "advise_day",
+    "advise_runs",
+    "aligned",
+    "build_report",
+    "duration",
+    "judge",
+    "kept_result",
+    "parse_period",
+    "place_of",
+    "read_recordings",
+    "read_timeline",
+    "report_json",
+    "run_fields",
+    "stored_recording",
+    "timeline_json",
+    "tool_fields",
+    "words_for",
+    "write_csv",
+]

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from runcap._money import NANOS_PER_USD, dollars
 from runcap._status import Outcome, Reason, Status
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.reports._periods import Period, Unit
 from runcap.reports._report import Report
-from runcap.reports._timeline import Timeline, count
+from runcap.reports._timeline import Timeline
 from runcap.store import CallRow
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ def runs_chart(report: Report) -> Json:
     spread = report.total.nanos_per_run
     return {
         "kind": "runs",
-        "range": [_clock(period, period.since), _clock(period, period.until)],
+        "range": [_clock(period, period.span("hour", time)[end]) for end, time in enumerate(period[:2])],
         "thinned": len(shown) < len(runs),
         "marks": {"p50": spread.p50 / NANOS_PER_USD, "p99": spread.p99 / NANOS_PER_USD} if spread else {},
         "points": [
@@ -101,7 +101,7 @@ def runs_chart(report: Report) -> Json:
                 "tone": tone(run.status),
                 "lines": [
                     printable(run.name[:_NAME_CHARS]) or run.kind,
-                    f"{dollars(run.spent_nanos)} in {count(run.steps, 'step')}",
+                    f"{dollars(run.spent_nanos)} in {counted(run.steps, 'step')}",
                     ending(run.status, run.reason),
                 ],
             }

@@ -13,12 +13,12 @@ from markupsafe import Markup
 from runcap._errors import UsageError
 from runcap._money import NANOS_PER_USD, dollars, to_nanos
 from runcap._settings import Settings, load_settings
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.reports import _charts
 from runcap.reports._periods import Unit, parse_period
 from runcap.reports._report import LABEL, Ended, build_report
-from runcap.reports._timeline import count, duration, kept_result, place_of, read_timeline, words_for
-from runcap.store import ALL, Allowance, RunRow, Store, open_store, zone_of
+from runcap.reports._timeline import aligned, duration, kept_result, place_of, read_timeline, words_for
+from runcap.store import ALL, Allowance, RunRow, Store, is_postgres, open_store, store_location, zone_of
 from runcap.store import _queries as queries
 from runcap.store._alerts import latest_alerts
 from runcap.store._jobs import dead_letters
@@ -26,7 +26,7 @@ from runcap.store._jobs import dead_letters
 FOLDER = Path(__file__).with_name("_page")
 RANGES = ("24h", "7d", "14d", "30d", "90d")
 DEFAULT_RANGE = "14d"
-LISTED = 6
+LISTED = 5
 MOST_MOMENTS = 400
 _VALUES_PER_LIMIT = 3
 _KEPT_SUMMARIES = 16
@@ -44,10 +44,12 @@ class Gauge(NamedTuple):
     allowed: str
     share: float
     tripped: bool
+    held_nanos: int = 0
+    held_share: float = 0
 
 
 class Pages:
-    def __init__(self) -> None:
+    def __init__(self, skipped_styles: list[str]) -> None:
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(FOLDER),
             autoescape=True,
@@ -56,16 +58,24 @@ class Pages:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters |= {"dollars": dollars, "money": _money, "duration": duration}
-        self._templates.filters |= {"counted": count, "loads": json.loads, "place": place_of}
+        self._templates.filters |= {
+            "dollars": dollars,
+            "money": _money,
+            "aligned": aligned,
+            "duration": duration,
+        }
+        self._templates.filters |= {"counted": counted, "loads": json.loads, "place": place_of}
         self._templates.globals |= {"tone": _charts.tone, "ending": _charts.ending, "words_for": words_for}
+        self._templates.globals["skipped_styles"] = skipped_styles
         self._summaries: dict[object, tuple[float, dict[str, Any]]] = {}
         self._summing = threading.Lock()
 
     def overview(self, since: str | None, by: str | None) -> str:
-        settings, store = load_settings(), open_store()
+        settings, store = load_settings(), _store()
         since = since if since in RANGES else DEFAULT_RANGE
         database, latches = store.database, store.ledger.latches()
+        alerts = latest_alerts(database, LISTED)
+        alerted = [alert.run for alert in alerts if alert.run]
         return self._render(
             "overview.html",
             store,
@@ -80,12 +90,13 @@ class Pages:
             gauges=_gauges(store, settings, {latch.name for latch in latches}),
             live=queries.live_runs(database),
             latest=queries.latest_runs(database, LISTED),
-            alerts=latest_alerts(database, LISTED),
+            alerts=alerts,
+            alerted={run.id: run for run in (store.runs.get(alerted) if alerted else ())},
             dead=dead_letters(database),
         )
 
     def run(self, name: str) -> str:
-        settings, store = load_settings(), open_store()
+        settings, store = load_settings(), _store()
         timeline = read_timeline(store, _find(store, name))
         return self._render(
             "run.html",
@@ -98,7 +109,7 @@ class Pages:
         )
 
     def result(self, name: str, place: str) -> str:
-        store = open_store()
+        store = _store()
         try:
             return printable(kept_result(store, _find(store, name), place).result or "", keep="\n\t")
         except UsageError as error:
@@ -178,26 +189,32 @@ def _endings(endings: list[Ended]) -> list[tuple[str, str, int, int]]:
 
 
 def _gauges(store: Store, settings: Settings, latched: set[str]) -> list[Gauge]:
-    """The fullest few allowances of each limit. What calls in flight hold counts as used."""
+    """The fullest few allowances of each limit."""
     gauges = []
     for allowances in queries.peek_allowances(store.database, settings.limits):
         usd, calls, found = allowances[0].limit.usd, allowances[0].limit.calls, []
         for allowance in allowances:
             used, tripped = allowance.used, allowance.limit.latch and allowance.name in latched
             if usd is not None:
-                nanos, allowed = used.spent_nanos + used.held_nanos, to_nanos(usd)
-                found.append(
-                    Gauge(allowance, _money(nanos), dollars(allowed), _share(nanos, allowed), tripped)
-                )
+                spent, held, allowed = used.spent_nanos, used.held_nanos, to_nanos(usd)
+                amounts = _money(spent), dollars(allowed), _share(spent, allowed)
+                found.append(Gauge(allowance, *amounts, tripped, held, _share(held, allowed)))
             if calls is not None:
                 share = _share(used.calls, calls)
-                found.append(Gauge(allowance, f"{used.calls:,}", count(calls, "call"), share, tripped))
+                found.append(Gauge(allowance, f"{used.calls:,}", counted(calls, "call"), share, tripped))
         gauges += sorted(found, key=lambda gauge: (not gauge.tripped, -gauge.share))[:_VALUES_PER_LIMIT]
     return gauges
 
 
 def _share(used: int, allowed: int) -> float:
     return used / allowed if allowed else 1
+
+
+def _store() -> Store:
+    location = store_location()
+    if not is_postgres(location) and not Path(location).exists():  # opening it would create it
+        raise UsageError(f"The store {location} is gone. This page goes on once a run has made it again.")
+    return open_store()
 
 
 def _find(store: Store, name: str) -> RunRow:

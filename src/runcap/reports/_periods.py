@@ -38,8 +38,10 @@ def parse_period(since: str, until: str | None, now: float, zone: tzinfo) -> Per
     """A day that is named counts whole, at either end."""
     first = _bounds("--since", since, now, zone)[0]
     last = _bounds("--until", until, now, zone)[1] if until else now
-    if first > last:
-        raise UsageError(f"The period is empty: {since} is after {until or 'now'}. Give an earlier --since.")
+    if first > last or (until and first == last):
+        raise UsageError(
+            f"The period is empty: {since} is not before {until or 'now'}. Give an earlier --since."
+        )
     return Period(first, last, zone)
 
 

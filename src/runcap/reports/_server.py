@@ -22,6 +22,8 @@ from runcap.reports._pages import FOLDER, Missing, Pages
 _OUR_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 # Plotly adds its rules to an empty style element.
 _EMPTY_STYLE = base64.b64encode(hashlib.sha256(b"").digest()).decode()
+# It also adds a stylesheet for maps, which the policy would refuse, unless an element has that sheet's id.
+_MAP_STYLES = re.compile(r'getElementById\("([0-9a-f]{64})"\)')
 _HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; script-src 'self'; style-src 'self' 'sha256-{_EMPTY_STYLE}'; img-src 'self';"
@@ -46,10 +48,10 @@ def serve(port: int, announce: Callable[[str], None]) -> None:
 
 
 def _application() -> web.Application:
-    pages = Pages()
     plotly = importlib.metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
     assets = {name: FOLDER / name for name in ("page.css", "page.js", "theme.js", "icon.svg")}
     assets["plotly.js"] = Path(str(plotly))
+    pages = Pages(_MAP_STYLES.findall(assets["plotly.js"].read_text(encoding="utf-8")))
 
     async def page(render: Callable[[], str], kind: str = "text/html") -> web.Response:
         status = 200

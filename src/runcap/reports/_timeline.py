@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from runcap._errors import UsageError
 from runcap._money import dollars, to_usd
 from runcap._status import Basis, Outcome, Reason, Status
+from runcap._text import counted
 from runcap.store import LIMIT_COLUMNS, CallRow, Entry, RunRow, Store, ToolRow, ToolState
 from runcap.store._queries import children
-from runcap.tools import parse_arguments
 
 Json = dict[str, Any]
 
@@ -148,15 +148,18 @@ def place_of(tool: ToolRow) -> str:
     return f"{tool.step}.{tool.place + 1}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    if minutes < 60:
+        return f"{minutes} min {rest} s".removesuffix(" 0 s")
+    return f"{minutes // 60} h {minutes % 60} min".removesuffix(" 0 min")
+
+
+def aligned(nanos: int) -> str:
+    """Dollars for a column, with their points in line unless that would hide an amount."""
+    return dollars(nanos) if 0 < nanos < 100_000 else f"${to_usd(nanos):,.4f}"
 
 
 def words_for(moment: Moment) -> Words:
@@ -202,7 +205,9 @@ def _call_words(call: CallRow, *, nested: bool) -> Words:
 
 
 def _tool_words(tool: ToolRow) -> Words:
-    details = ["no result yet" if tool.state == ToolState.STARTED else count(tool.result_chars, "character")]
+    details = [
+        "no result yet" if tool.state == ToolState.STARTED else counted(tool.result_chars, "character")
+    ]
     if tool.executions > 1:
         details.append(f"run {tool.executions} times")
     if tool.seconds is not None and tool.executions:
@@ -268,8 +273,8 @@ def tool_fields(tool: ToolRow) -> Json:
 
 def _arguments(text: str) -> object:
     """A model may write NaN, which Python reads and JSON does not have."""
-    value = parse_arguments(text)
     try:
+        value = json.loads(text)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text

@@ -16,13 +16,13 @@ const faded = (name, alpha) => colour(name).replace("rgb(", "rgba(").replace(")"
 
 // Plotly reads a few tags, entities and %{templates} in any text that it is given.
 const plain = (text) => text.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`);
-const tip = ([first, ...rest]) => [`<b>${plain(first)}</b>`, ...rest.map(plain)].join("<br>");
+const tip = (lines) => lines.map(plain).join("<br>");
 
 function layout(xaxis, yaxis, rest) {
   const axis = { fixedrange: true, zeroline: false, automargin: true, ticklabelstandoff: 8 };
   const family = getComputedStyle(document.body).fontFamily;
   return {
-    margin: { l: 8, r: 8, t: 12, b: 8 },
+    margin: { l: 8, r: 14, t: 12, b: 8 },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { family, size: 12, color: colour("muted") },
@@ -35,15 +35,15 @@ function layout(xaxis, yaxis, rest) {
     },
     showlegend: false,
     dragmode: false,
-    xaxis: { ...axis, showgrid: false, showspikes: false, tickangle: 0, ...xaxis },
-    yaxis: { ...axis, gridcolor: colour("line"), tickformat: "$,~f", nticks: 6, ...yaxis },
+    xaxis: { ...axis, showgrid: false, showspikes: false, tickangle: 0, ticklabeloverflow: "hide past div", ...xaxis },
+    yaxis: { ...axis, gridcolor: colour("line"), tickformatstops: DOLLARS, nticks: 6, ...yaxis },
     ...rest,
   };
 }
 
-function rule(y, text, name, xref = "paper") {
+function rule(y, text, name) {
   return {
-    type: "line", xref, x0: 0, x1: 1, y0: y, y1: y,
+    type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y,
     line: { color: colour(name), width: 1, dash: "4px,4px" },
     label: { text, textposition: "start", yanchor: "bottom", font: { size: 11, color: colour(name) } },
   };
@@ -52,6 +52,12 @@ function rule(y, text, name, xref = "paper") {
 const DATES = [
   { dtickrange: [null, 86399999], value: "%H:%M" },
   { dtickrange: [86400000, null], value: "%b %-d" },
+];
+
+const DOLLARS = [
+  { dtickrange: [null, 0.009], value: "$,~f" },
+  { dtickrange: [0.009, 0.9], value: "$,.2f" },
+  { dtickrange: [0.9, null], value: "$,d" },
 ];
 
 const CHARTS = {
@@ -63,7 +69,7 @@ const CHARTS = {
       y: series.usd,
       customdata: series.text,
       marker: { color: colour(series.colour), line: { color: colour("card"), width: chart.x.length > 40 ? 0 : 1 } },
-      hovertemplate: "<b>%{customdata}</b>",
+      hovertemplate: "%{customdata}",
     }));
     const daily = chart.unit === "day";
     const every = Math.ceil(chart.x.length / ticks);
@@ -91,7 +97,7 @@ const CHARTS = {
         hovertext: points.map((point) => tip(point.lines)),
         hoverinfo: "text",
         marker: usual
-          ? { color: faded("accent", chart.points.length > 50 ? 0.45 : 0.9), size: chart.points.length > 50 ? 6 : 9 }
+          ? { color: faded("accent", chart.points.length > 50 ? 0.55 : 0.9), size: chart.points.length > 50 ? 6 : 9 }
           : { color: colour(tone), size: 9, symbol: tone === "bad" ? "diamond" : "circle", line: { color: colour("card"), width: 1 } },
       };
     });
@@ -103,7 +109,7 @@ const CHARTS = {
     const ticktext = tickvals.map((usd) => "$" + usd.toLocaleString("en", { minimumFractionDigits: usd < 1 ? 2 : 0, maximumFractionDigits: 9 }));
     const shapes = chart.points.length < 20 ? [] : Object.entries(chart.marks).filter(([, usd]) => usd).map(([name, usd]) => rule(usd, name, "muted"));
     const xaxis = { type: "date", range: chart.range, nticks: ticks, tickformatstops: DATES };
-    return [traces, layout(xaxis, { type: "log", range, tickvals, ticktext }, { shapes, hovermode: "closest" })];
+    return [traces, layout(xaxis, { type: "log", range, tickvals, ticktext, tickformatstops: [] }, { shapes, hovermode: "closest" })];
   },
 
   curve({ points, limit }, ticks) {
