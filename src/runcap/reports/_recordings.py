@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runcap._errors import UsageError
+from runcap._text import parse_arguments
 from runcap.loops import Call, Policy, detector
 from runcap.store import Store, ToolRow, ToolState
-from runcap.tools import parse_arguments
 
 MAX_RUN_BYTES = 32 * 2**20
 MAX_FILE_BYTES = 2**30
