@@ -10,8 +10,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support import agent_on
 
 from runcap import ToolError, UsageError, mcp_tools
+from runcap.testing import ToolCall
 from runcap.tools import Context, as_tools
 from runcap.tools._arguments import BadArguments
 
@@ -272,3 +274,16 @@ def test_a_server_that_cannot_be_used_is_reported_and_ended(command, options, ca
 def test_a_bad_argument_is_refused_with_the_fix(server, options, fix):
     with pytest.raises(UsageError, match=fix):
         mcp_tools(server, **options)
+
+
+def test_an_agent_uses_a_servers_tools_under_its_guards(provider):
+    again = ToolCall("add", {"a": 1, "b": 2})
+    provider.script = [ToolCall("fail", {"how": "crash"}), ToolCall("words", {"count": 0}), again]
+    with mcp_tools(STDIO) as toolset:
+        result = agent_on(tools=[toolset]).run("Go")
+
+    assert (result.status, result.reason) == ("completed_partial", "loop")
+    assert result.tool_counts == {"fail": 1, "words": 1, "add": 2}
+    crashed, nothing, three, *_ = provider.requests[-1].tool_results
+    assert (crashed.is_error, "db.internal" in crashed.text, three.text) == (True, False, "3")
+    assert "found nothing" in nothing.text
