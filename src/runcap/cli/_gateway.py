@@ -1,0 +1,153 @@
+"""`runcap exec` and `runcap gateway`."""
+
+import logging
+import os
+import signal
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from runcap._budget import only
+from runcap._money import dollars
+from runcap._status import Basis
+from runcap._text import counted
+from runcap.cli._options import Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
+from runcap.cli._output import EXIT_GUARD, say
+
+if TYPE_CHECKING:
+    from runcap.gateway import Summary
+
+DEFAULT_PORT = 8484
+_EXIT_CANNOT_RUN, _EXIT_NOT_FOUND, _EXIT_SIGNAL = 126, 127, 128
+
+Loops = Annotated[Literal["progress", "off"], typer.Option("--loops", help="Whether a stuck run is stopped.")]
+Watch = Annotated[
+    bool, typer.Option("--watch", help="Record what these limits would refuse. Standing limits still bind.")
+]
+
+
+def exec_(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Any program.")],
+    usd: Usd = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    seconds: Seconds = None,
+    label: Labels = None,
+    key: Key = None,
+    loops: Loops = "progress",
+    watch: Watch = False,
+) -> None:
+    """Run any program under a cap, as in: runcap exec --usd 5 -- claude
+
+    The exit code is 3 if a guard ended the run, and otherwise the program's own.
+    """
+    from runcap._settings import load_settings
+    from runcap.gateway import execute
+    from runcap.runs import Plan
+
+    budget = only(**limits_of(usd, steps, tokens, seconds))
+    plan = Plan("exec", budget, key=key, labels=labels_of(label), watch=watch)
+    if budget == only() and not (watch or key or load_settings().limits):
+        say("runcap: No limit is set, so spend is only recorded. To cap it, add --usd 5.")
+    logging.getLogger("runcap.alerts").addFilter(_is_news)
+    summary = execute(command, plan, loops)
+    if summary.failure:
+        say(f"runcap: Cannot run {command[0]!r}: {summary.failure.strerror}.")
+        raise typer.Exit(
+            _EXIT_NOT_FOUND if isinstance(summary.failure, FileNotFoundError) else _EXIT_CANNOT_RUN
+        )
+    for line in _summary_lines(summary):
+        say(f"runcap: {line}")
+    raise typer.Exit(_exit_code(summary))
+
+
+def gateway(
+    usd: Usd = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    seconds: Seconds = None,
+    label: Labels = None,
+    loops: Loops = "progress",
+    watch: Watch = False,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 picks a free one.")] = DEFAULT_PORT,
+    token: Annotated[
+        str | None,
+        typer.Option(envvar="RUNCAP_GATEWAY_TOKEN", help="What clients must send in x-runcap-token."),
+    ] = None,
+    anthropic_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The upstream, in place of ANTHROPIC_BASE_URL.")
+    ] = None,
+    openai_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The upstream, in place of OPENAI_BASE_URL.")
+    ] = None,
+) -> None:
+    """Serve the gate over HTTP, for clients in any language. The limits here are each run's."""
+    from runcap.gateway import serve
+
+    logging.getLogger("runcap.alerts").addFilter(_is_news)
+    serve(
+        host=host,
+        port=port,
+        token=token,
+        anthropic_url=anthropic_url,
+        openai_url=openai_url,
+        budget=only(**limits_of(usd, steps, tokens, seconds)),
+        labels=labels_of(label),
+        loops=loops,
+        watch=watch,
+        say=say,
+    )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """These commands report refusals themselves, and a line in mid-run would garble a full-screen child."""
+    return getattr(record, "alert", {}).get("kind") not in ("limit", "loop")
+
+
+def _summary_lines(summary: "Summary") -> Iterator[str]:
+    run, calls, stop = summary.run, summary.calls, summary.stop
+    yield from (f"Refused: {text}" for text in summary.refusals if not (stop and text == stop.message))
+    if stop:
+        yield stop.message
+    limit = "" if run.limit_nanos is None else f" of {dollars(run.limit_nanos)}"
+    now_nanos = sum(call.nanos for call in calls)
+    so_far = "" if now_nanos == run.spent_nanos else f", {dollars(now_nanos)} of it this time"
+    turned = f"; {summary.refused_count:,} refused" if summary.refused_count else ""
+    yield f"Run {run.id} spent {dollars(run.spent_nanos)}{limit}{so_far}, in {_calls(len(calls))}{turned}."
+    if assumed := [call.nanos for call in calls if call.basis == Basis.ASSUMED]:
+        yield f"{dollars(sum(assumed))} of that is an upper bound: no usage came for {_calls(len(assumed))}."
+    if run.watch:
+        counts = Counter(call.would_refuse for call in calls if call.would_refuse)
+        refused = " and ".join(f"{_calls(count)} for {reason}" for reason, count in counts.items())
+        yield f"Only watching. Its limits would have refused {refused or 'nothing'}."
+    if summary.counted_twice:
+        yield (
+            "The command uses runcap itself, so standing limits and reports count those calls twice. Cap it"
+            " in one place, or give the command its own RUNCAP_STORE."
+        )
+    if not calls and not summary.refusals and summary.code is not None:
+        yield (
+            "Warning: no model call came through. If the command made any, it ignored ANTHROPIC_BASE_URL and"
+            " OPENAI_BASE_URL, and they were not capped."
+        )
+
+
+def _calls(count: int) -> str:
+    return counted(count, "call")
+
+
+def _exit_code(summary: "Summary") -> int:
+    if summary.stop:
+        return EXIT_GUARD
+    code = summary.code or 0
+    if code == -signal.SIGINT:
+        from runcap.store import close_stores
+
+        # A script goes on to its next command unless Ctrl-C reached it too, and its child died of that.
+        close_stores()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.kill(0 if summary.had_terminal else os.getpid(), signal.SIGINT)
+    return code if code >= 0 else _EXIT_SIGNAL - code

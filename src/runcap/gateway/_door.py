@@ -1,0 +1,96 @@
+"""Who may come in, and where a request leads. Nothing here knows of money."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import unquote, urlsplit
+
+from aiohttp import web
+
+from runcap._errors import RuncapError, Stopped
+from runcap.gateway._upstreams import Upstream
+from runcap.wire import Api, error_body
+
+TOKEN_HEADER = "x-runcap-token"
+
+# Servers differ on what an escape, a semicolon or a doubled slash means, so a paid path could pass as free.
+_PLAIN_PATH = re.compile(r"(?:/[\w.:@+=~-]++)*+/?", re.ASCII)
+_CLIMBS = re.compile(r"(?:^|[/\\])\.\.?(?:$|[/\\;])")
+
+
+class TurnedAway(RuncapError):
+    """A request that is refused before the gate sees it."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+def describe(error: RuncapError) -> tuple[str, str]:
+    """Its message and its code. The client shows them as the provider's, so both say whose they are."""
+    code = error.reason if isinstance(error, Stopped) else getattr(error, "code", "usage")
+    return f"runcap: {error}", f"runcap_{code}"
+
+
+def refusal(api: Api, error: RuncapError) -> web.Response:
+    """400 is the one status that both Claude Code and Codex show and do not retry."""
+    return web.Response(
+        status=error.status if isinstance(error, TurnedAway) else 400,
+        body=error_body(api, *describe(error)),
+        headers={"content-type": "application/json", "x-should-retry": "false"},
+    )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+@lru_cache(maxsize=16)
+def _names_loopback(host_header: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host_header}").hostname or "")
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Door:
+    routes: Mapping[str, Upstream]
+    """By the path that leads to each."""
+    token: str | None = None
+    directions: str = ""
+    """For a request that takes none of them."""
+
+    def check_origin(self, headers: Mapping[str, str]) -> None:
+        """A page can reach loopback, even under a name of its own. With a token, any name will do."""
+        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+            raise TurnedAway(403, "forbidden", "The gateway takes no requests from web pages.")
+        if self.token is None and not _names_loopback(headers.get("host", "")):
+            raise TurnedAway(
+                403, "forbidden", "Call the gateway as 127.0.0.1 or localhost, or start it with a token."
+            )
+
+    def check_token(self, headers: Mapping[str, str]) -> None:
+        given = headers.get(TOKEN_HEADER, "").encode(errors="replace")
+        if self.token is not None and not hmac.compare_digest(given, self.token.encode()):
+            raise TurnedAway(403, "token", f"Send the gateway's token in the header {TOKEN_HEADER}.")
+
+    def find(self, raw_path: str) -> tuple[Upstream | None, str]:
+        """The upstream, and the rest of the path."""
+        for route, upstream in self.routes.items():
+            if raw_path.startswith(route) and raw_path[len(route) : len(route) + 1] in ("", "/"):
+                return upstream, raw_path[len(route) :]
+        return None, raw_path
+
+
+def check_path(method: str, path: str) -> None:
+    """Only a request that cannot cost anything may have escapes, as in the id of a model."""
+    if _CLIMBS.search(unquote(path)) or not (method in ("GET", "DELETE") or _PLAIN_PATH.fullmatch(path)):
+        raise TurnedAway(400, "path", "The path must be plain, with no dot segments, escapes or empty parts.")

@@ -1,0 +1,161 @@
+"""The runs of the long-running gateway: named by headers, open while in use, ended when idle."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from runcap._budget import Budget
+from runcap._errors import RuncapError, Stopped, UsageError
+from runcap._io import ASYNC
+from runcap._settings import FILE_NAME, Settings, load_settings
+from runcap._text import check_name
+from runcap.loops import Policy
+from runcap.runs import LiveRun, Plan, ending_for, open_run, with_store
+from runcap.store import open_store
+
+RUN_HEADERS = ("x-runcap-run", "x-claude-code-session-id", "session-id", "session_id", "thread-id")
+LABEL_PREFIX = "x-runcap-label-"
+MAX_OPEN_RUNS = 512
+"""Beyond these, the longest idle is ended. Its name takes it up again, spend included."""
+IDLE_SECONDS = 600
+_KEY_SPACE = "gateway"
+"""Apart from other keys, so that no client can join a run that was not the gateway's."""
+_REPEAT_SECONDS = 60
+
+
+@dataclass
+class _Open:
+    run: LiveRun
+    users: int = 0
+    used_at: float = field(default_factory=time.monotonic)
+    is_stopped: bool = False
+
+
+def check_standing_limit(settings: Settings) -> None:
+    if not any(limit.each is None for limit in settings.limits):
+        raise UsageError(
+            "A client can make up run names and labels, so the gateway needs a standing limit without `each`."
+            f' Put one in {FILE_NAME}, or pass --watch:\n\n[[limits]]\nper = "day"\nusd = 50'
+        )
+
+
+class NamedRuns:
+    only = None
+
+    def __init__(
+        self,
+        budget: Budget,
+        labels: Mapping[str, str],
+        loops: Policy,
+        watch: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        self._budget = budget
+        self._labels = labels
+        self._loops = loops
+        self._watch = watch
+        self._say = say
+        self._open: OrderedDict[str, _Open] = OrderedDict()
+        """Least recently used first."""
+        self._changing = asyncio.Lock()
+        """A remote store is awaited, and one name must not be opened twice, or while it is ended."""
+        self._said: set[str] = set()
+        self._said_since = time.monotonic()
+
+    async def check(self) -> None:
+        self._settings()
+        await with_store(ASYNC, None, lambda: open_store().ledger.latches())
+
+    async def take(self, headers: Mapping[str, str]) -> LiveRun:
+        settings = self._settings()
+        header = next((header for header in RUN_HEADERS if headers.get(header)), None)
+        if header is None:
+            return await self._begin(None, headers)
+        name = check_name(f"The header {header}", headers[header])
+        if (entry := self._open.get(name)) is None or entry.is_stopped:
+            entry = await self._take_up(name, headers)
+        self._open.move_to_end(name)
+        entry.users += 1
+        if entry.run.settings is not settings:
+            # The gate's memory of the run holds the old prices.
+            entry.run.settings, entry.run.memory = settings, None
+        return entry.run
+
+    async def give_back(self, run: LiveRun, refused: RuncapError | None) -> None:
+        if refused:
+            self._tell(f"Run {run.id if run.row.key else 'without a name'}: {refused}")
+        if run.row.key is None:
+            return await _end(run, refused)
+        entry = self._open[run.row.key]
+        entry.users -= 1
+        entry.used_at = time.monotonic()
+        if refused:
+            entry.is_stopped = await run.store.do(ASYNC, lambda: _is_stopped(run))
+        if entry.is_stopped and not entry.users:
+            async with self._changing:
+                await self._retire(run.row.key)
+        return None
+
+    def turned_away(self, error: RuncapError) -> None:
+        self._tell(str(error))
+
+    async def end_idle(self, seconds: float = IDLE_SECONDS) -> None:
+        async with self._changing:
+            for name, entry in list(self._open.items()):
+                if time.monotonic() - entry.used_at >= seconds:
+                    await self._retire(name)
+
+    def _settings(self) -> Settings:
+        settings = load_settings()
+        if not self._watch:
+            check_standing_limit(settings)
+        return settings
+
+    async def _take_up(self, name: str, headers: Mapping[str, str]) -> _Open:
+        """Opening a run anew lifts a stop that a standing limit caused, so that a new day is a new chance."""
+        async with self._changing:
+            if (entry := self._open.get(name)) and entry.is_stopped:
+                await self._retire(name)
+            if name not in self._open:
+                idle = (other for other, entry in self._open.items() if not entry.users)
+                if len(self._open) >= MAX_OPEN_RUNS and (oldest := next(idle, None)):
+                    await self._retire(oldest)
+                self._open[name] = _Open(await self._begin(name, headers))
+            return self._open[name]
+
+    async def _begin(self, name: str | None, headers: Mapping[str, str]) -> LiveRun:
+        labels = {
+            lower.removeprefix(LABEL_PREFIX): value
+            for header, value in headers.items()
+            if (lower := header.lower()).startswith(LABEL_PREFIX)
+        }
+        plan = Plan("gateway", self._budget, _KEY_SPACE, name, {**labels, **self._labels}, self._watch)
+        run = await open_run(ASYNC, plan)
+        run.loops = self._loops
+        return run
+
+    async def _retire(self, name: str) -> None:
+        if (entry := self._open.get(name)) and not entry.users:
+            del self._open[name]
+            await _end(entry.run, None)
+
+    def _tell(self, text: str) -> None:
+        """A client that insists must not flood the log."""
+        if time.monotonic() - self._said_since > _REPEAT_SECONDS:
+            self._said, self._said_since = set(), time.monotonic()
+        if text not in self._said and len(self._said) < MAX_OPEN_RUNS:
+            self._said.add(text)
+            self._say(f"runcap: {text}")
+
+
+def _is_stopped(run: LiveRun) -> bool:
+    try:
+        return run.stopped() is not None or run.store.database.is_gone()
+    except Stopped:
+        return True
+
+
+async def _end(run: LiveRun, error: RuncapError | None) -> None:
+    await run.store.do(ASYNC, lambda: run.end(ending_for(error)))

@@ -1,0 +1,239 @@
+"""Driving the gate from aiohttp: one request in, one metered reply out."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Mapping
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from runcap._errors import RuncapError, Stopped
+from runcap._io import ASYNC
+from runcap._status import Outcome
+from runcap.gate import Attempt, Target, admit
+from runcap.gateway._door import TurnedAway, describe, refusal
+from runcap.gateway._upstreams import Upstream
+from runcap.runs import LiveRun
+from runcap.wire import Api, error_body, error_event
+
+MAX_BODY_BYTES = 256 * 2**20
+"""For a model call. Anthropic's own limit is the largest known, at 128 MB."""
+MAX_UPLOAD_BYTES = 2**30
+"""For what passes unread. The providers take files of about 500 MB."""
+LONGEST_CALL_SECONDS = 3 * 3600
+LINGER_SECONDS = 30
+"""How long a reply is still read after its client has left: only its end tells the true cost."""
+
+_HOP_HEADERS = frozenset(
+    {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
+    | {"proxy-authenticate", "proxy-authorization", "proxy-connection"}
+)
+_NOT_SENT_ON = _HOP_HEADERS | {"host", "expect", "accept-encoding", "x-http-method-override"}
+_NOT_SENT_BACK = _HOP_HEADERS | {"content-encoding", "alt-svc"}
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+_DEADLINE_SLACK_SECONDS = 0.01
+
+
+def new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # No limit, since a call that queued for a connection would sit on its hold.
+        connector=aiohttp.TCPConnector(limit=0),
+        # Callers share this session, and must not share cookies.
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("accept", "content-type", "user-agent"),
+        timeout=aiohttp.ClientTimeout(total=None, connect=30),
+    )
+
+
+class Relay:
+    """Runs in a task of its own, which outlives a client that leaves once money is at stake."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, request: web.BaseRequest, upstream: Upstream, path: str
+    ) -> None:
+        self._session = session
+        self._request = request
+        self._upstream = upstream
+        self._path = path
+        self._api = upstream.api
+        self._timeout: asyncio.Timeout | None = None
+        self._stream: web.StreamResponse | None = None
+        self._is_unheard = False
+        self.refused: RuncapError | None = None
+
+    def outlives_client(self) -> bool:
+        """Its client has left. False if nothing is held, so that it can simply be cancelled."""
+        self._is_unheard = True
+        if self._timeout and not self._timeout.expired():
+            soon = asyncio.get_running_loop().time() + LINGER_SECONDS
+            self._timeout.reschedule(min(soon, self._timeout.when() or soon))
+        return self._timeout is not None
+
+    async def read(self) -> bytes:
+        """The body of a model call."""
+        if (encoding := self._request.headers.get("content-encoding", "identity")).lower() != "identity":
+            message = (
+                f"A body compressed with {encoding[:40]} cannot be metered. Turn request compression off."
+            )
+            raise TurnedAway(400, "unmetered", message)
+        await self._invite(MAX_BODY_BYTES)
+        return b"".join([chunk async for chunk in self._incoming(MAX_BODY_BYTES)])
+
+    async def metered(self, run: LiveRun, api: Api, body: bytes) -> web.StreamResponse:
+        upstream, self._api = self._upstream, api
+        target = Target(api, upstream.host, upstream.port, upstream.path + self._path)
+        try:
+            attempt = await admit(run, ASYNC, target, body)
+            return await (self._attempted(attempt) if attempt else self.unmetered(body))
+        except Stopped as stop:
+            self.refused = stop
+            if self._stream is None:
+                return refusal(api, stop)
+            await self._write(error_event(api, *describe(stop)))
+            return self._stream
+
+    async def unmetered(self, body: bytes | None = None) -> web.StreamResponse:
+        """A free endpoint, or one that a setting lets pass. Uploads and downloads are never held whole."""
+        data: bytes | AsyncIterator[bytes] | None = body
+        if body is None and self._request.body_exists:
+            await self._invite(MAX_UPLOAD_BYTES)
+            data = self._incoming(MAX_UPLOAD_BYTES)
+        try:
+            async with asyncio.timeout(LONGEST_CALL_SECONDS), await self._send(data) as response:
+                if response.status in _REDIRECTS:
+                    return self._redirected(response)
+                stream = await self._begin(response)
+                while chunk := await response.content.readany():
+                    await self._write(chunk)
+                return stream
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if isinstance(error.__cause__, TurnedAway):
+                raise error.__cause__ from None
+            return self._lost(error)
+
+    async def _attempted(self, attempt: Attempt) -> web.StreamResponse:
+        left = attempt.run.seconds_left()
+        seconds = LONGEST_CALL_SECONDS if left is None else min(left, LONGEST_CALL_SECONDS)
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(seconds) as self._timeout:
+                try:
+                    return await self._exchange(attempt)
+                finally:
+                    self._timeout = None
+        except TimeoutError as error:
+            if isinstance(error, _NEVER_SENT):
+                await attempt.fail(Outcome.UNSENT)
+                return self._lost(error)
+            await attempt.fail(Outcome.ABANDONED if self._is_unheard else Outcome.TIMEOUT, fault=False)
+            if left is not None and time.monotonic() - began >= left - _DEADLINE_SLACK_SECONDS:
+                raise await attempt.abort(attempt.run.out_of_time()) from None
+            return self._lost(error)
+        except aiohttp.ClientError as error:
+            if self._stream is not None and attempt.meter and attempt.meter.done:
+                return self._stream  # it broke only after its last event
+            await attempt.fail(Outcome.UNSENT if isinstance(error, _NEVER_SENT) else Outcome.CUT)
+            return self._lost(error)
+        except asyncio.CancelledError:
+            self._hang_up()
+            raise
+        finally:
+            await attempt.fail(Outcome.ABANDONED, fault=False)
+
+    async def _exchange(self, attempt: Attempt) -> web.StreamResponse:
+        async with await self._send(attempt.body) as response:
+            if not attempt.begin(response.status, response.headers):
+                passed = b""
+                while chunk := await response.content.readany():
+                    passed += await attempt.feed(chunk)
+                body = passed + await attempt.end()
+                if response.status in _REDIRECTS:
+                    return self._redirected(response)
+                return web.Response(status=response.status, headers=_sent_back(response.headers), body=body)
+            assert attempt.meter
+            stream = await self._begin(response)
+            while chunk := await response.content.readany():
+                await self._write(await attempt.feed(chunk))
+                if attempt.meter.done:
+                    await self._write(await attempt.end())
+            await self._write(await attempt.end())
+            return stream
+
+    async def _invite(self, limit_bytes: int) -> None:
+        request = self._request
+        if (request.content_length or 0) > limit_bytes:
+            raise _too_large(limit_bytes)
+        if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    async def _incoming(self, limit_bytes: int) -> AsyncIterator[bytes]:
+        size_bytes = 0
+        while chunk := await self._request.content.readany():
+            size_bytes += len(chunk)
+            if size_bytes > limit_bytes:
+                raise _too_large(limit_bytes)
+            yield chunk
+
+    async def _send(self, data: bytes | AsyncIterator[bytes] | None) -> aiohttp.ClientResponse:
+        request, upstream = self._request, self._upstream
+        headers = [
+            (name, value)
+            for name, value in request.headers.items()
+            if (lower := name.lower()) not in _NOT_SENT_ON and not lower.startswith("x-runcap-")
+        ]
+        if isinstance(data, AsyncIterator) and request.content_length is not None:
+            headers.append(("content-length", str(request.content_length)))
+        query = request.rel_url.raw_query_string
+        url = URL(f"{upstream.base}{self._path}{'?' if query else ''}{query}", encoded=True)
+        return await self._session.request(
+            request.method, url, headers=headers, data=data, proxy=upstream.proxy, allow_redirects=False
+        )
+
+    async def _begin(self, response: aiohttp.ClientResponse) -> web.StreamResponse:
+        self._stream = web.StreamResponse(status=response.status, headers=_sent_back(response.headers))
+        if not self._is_unheard:
+            with contextlib.suppress(ConnectionError):
+                await self._stream.prepare(self._request)
+        return self._stream
+
+    async def _write(self, data: bytes) -> None:
+        if data and self._stream is not None and not self._is_unheard:
+            with contextlib.suppress(ConnectionError):
+                await self._stream.write(data)
+
+    def _hang_up(self) -> None:
+        """A stream that broke must not reach the client as one that ended."""
+        if self._stream is not None and self._request.transport:
+            self._request.transport.close()
+
+    def _redirected(self, response: aiohttp.ClientResponse) -> web.Response:
+        """Passed on, it would lead the client around the gate; followed, its key to another host."""
+        message = (
+            f"{self._upstream.host} answered with a redirect ({response.status}), which the gateway does not"
+            " follow. Set the upstream to the provider's final address."
+        )
+        return refusal(self._api, TurnedAway(400, "redirect", message))
+
+    def _lost(self, error: Exception) -> web.StreamResponse:
+        """Not a refusal, so the client may try again. The error's own text may hold a proxy's password."""
+        if self._stream is not None:
+            self._hang_up()
+            return self._stream
+        where = f"{self._upstream.host}:{self._upstream.port} ({type(error).__name__})"
+        if isinstance(error, _NEVER_SENT):
+            body = error_body(self._api, f"runcap: Could not reach {where}.", "runcap_upstream")
+            return web.Response(status=502, body=body, content_type="application/json")
+        # Not JSON, which tells a gate in front of this one that the call may have been billed.
+        return web.Response(status=502, text=f"runcap: No whole reply came from {where}.")
+
+
+def _sent_back(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in _NOT_SENT_BACK]
+
+
+def _too_large(limit_bytes: int) -> TurnedAway:
+    message = f"The body is larger than {limit_bytes // 2**20:,} MiB, the gateway's limit. Send less at once."
+    return TurnedAway(413, "too_large", message)

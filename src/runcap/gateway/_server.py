@@ -1,0 +1,162 @@
+"""The HTTP server that both forms of the gateway share."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Mapping
+from typing import Protocol
+
+from aiohttp import web
+
+from runcap._errors import RuncapError, UsageError
+from runcap.gate import metered_api
+from runcap.gateway._door import Door, TurnedAway, check_path, refusal
+from runcap.gateway._relay import Relay, new_session
+from runcap.gateway._upstreams import Upstream
+from runcap.runs import LiveRun
+from runcap.wire import Api
+
+log = logging.getLogger("runcap")
+
+_MAX_HEADER_BYTES = 2**16
+_BACKLOG = 4096
+_BODY_SECONDS = 600
+
+
+class Runs(Protocol):
+    """How requests become runs."""
+
+    @property
+    def only(self) -> LiveRun | None:
+        """The run of every request, if there is just one."""
+
+    async def check(self) -> None:
+        """Raise if every call would be refused."""
+
+    async def take(self, headers: Mapping[str, str]) -> LiveRun: ...
+
+    async def give_back(self, run: LiveRun, refused: RuncapError | None) -> None: ...
+
+    def turned_away(self, error: RuncapError) -> None:
+        """A request was refused before it had a run."""
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError, TypeError) as error:
+        raise UsageError(f"Cannot listen on {host}:{port}: {error}. Change --host or --port.") from None
+
+
+class Server:
+    def __init__(self, door: Door, runs: Runs) -> None:
+        self._door = door
+        self._runs = runs
+        self._session = new_session()
+        self._calls: set[asyncio.Task[web.StreamResponse]] = set()
+        self._is_closing = False
+        # aiohttp logs the header that it could not parse, and that may be a key.
+        silent = logging.Logger("runcap.http", logging.CRITICAL)
+        server = web.Server(
+            self._handle,
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=silent,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        self._runner = web.ServerRunner(server, shutdown_timeout=1)
+
+    async def start(self, listener: socket.socket) -> None:
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
+
+    async def close(self, seconds: float, hurry: asyncio.Event | None = None) -> None:
+        """Give calls in flight that long to end, or until `hurry`. The rest are charged their holds."""
+        self._is_closing = True
+        for site in self._runner.sites:
+            await site.stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._calls and not (hurry and hurry.is_set()):
+                    await asyncio.wait(self._calls, timeout=0.1)
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        await self._runner.cleanup()
+        await self._session.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        door, headers = self._door, request.headers
+        upstream, path = door.find(request.rel_url.raw_path)
+        api = upstream.api if upstream else Api.ANTHROPIC if "anthropic-version" in headers else Api.CHAT
+        try:
+            door.check_origin(headers)
+            if self._is_closing:
+                return _closing()
+            if upstream is None and path == "/health":
+                return await self._health()
+            door.check_token(headers)
+            if upstream is None:
+                raise TurnedAway(404, "not_found", f"The gateway serves no such path. {door.directions}")
+            if headers.get("upgrade", "").lower() == "websocket":
+                # 426 makes Codex fall back to HTTP at once.
+                raise TurnedAway(426, "unmetered", "A WebSocket cannot be metered. Use HTTP.")
+            check_path(request.method, path)
+        except TurnedAway as error:
+            return refusal(api, error)
+        try:
+            return await self._relay(request, upstream.chosen_by(headers), path)
+        except RuncapError as error:
+            self._runs.turned_away(error)
+            return refusal(api, error)
+        except Exception:
+            log.exception("The gateway failed on a request.")
+            raise
+
+    async def _relay(self, request: web.BaseRequest, upstream: Upstream, path: str) -> web.StreamResponse:
+        relay = Relay(self._session, request, upstream, path)
+        api = metered_api(self._runs.only, request.method, upstream.path + path)
+        if api is None:
+            return await relay.unmetered()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                body = await relay.read()
+        except (TimeoutError, ConnectionError, web.RequestPayloadError):
+            raise TurnedAway(400, "body", "The request's body did not arrive whole.") from None
+        if self._is_closing:
+            return _closing()
+        call = asyncio.create_task(self._call(relay, request.headers, api, body))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        try:
+            return await asyncio.shield(call)
+        except asyncio.CancelledError:
+            if not relay.outlives_client():
+                call.cancel()
+            raise
+
+    async def _call(
+        self, relay: Relay, headers: Mapping[str, str], api: Api, body: bytes
+    ) -> web.StreamResponse:
+        run = await self._runs.take(headers)
+        try:
+            return await relay.metered(run, api, body)
+        finally:
+            await self._runs.give_back(run, relay.refused)
+
+    async def _health(self) -> web.Response:
+        """It needs no token, so it says nothing of the cause."""
+        try:
+            await self._runs.check()
+        except RuncapError as error:
+            self._runs.turned_away(error)
+            return web.json_response({"status": "refusing"}, status=503)
+        return web.json_response({"status": "ok"})
+
+
+def _closing() -> web.Response:
+    """Not a refusal: a client that tries again may find the next gateway."""
+    return web.json_response({"error": {"message": "runcap: The gateway is shutting down."}}, status=503)

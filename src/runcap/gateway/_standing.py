@@ -1,0 +1,99 @@
+"""`runcap gateway`: serve until told to stop."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+from collections.abc import Callable, Mapping
+
+from runcap._budget import Budget
+from runcap._errors import UsageError
+from runcap.gateway._door import Door, is_loopback
+from runcap.gateway._named import NamedRuns
+from runcap.gateway._server import Server, listen
+from runcap.gateway._upstreams import ANTHROPIC, OPENAI, Provider, Upstream, configured_url, upstream_at
+from runcap.loops import Policy
+
+MIN_TOKEN_CHARS = 16
+SHUTDOWN_SECONDS = 8
+"""Inside the ten that Docker allows before it kills."""
+_SWEEP_SECONDS = 10
+
+
+def serve(
+    *,
+    host: str,
+    port: int,
+    token: str | None,
+    anthropic_url: str | None,
+    openai_url: str | None,
+    budget: Budget,
+    labels: Mapping[str, str],
+    loops: Policy,
+    watch: bool,
+    say: Callable[[str], None],
+) -> None:
+    _check_token(host, token)
+    routes = {
+        ANTHROPIC.route: _upstream(ANTHROPIC, anthropic_url, "--anthropic-url"),
+        OPENAI.route: _upstream(OPENAI, openai_url, "--openai-url"),
+    }
+    directions = f"Base URLs end in {ANTHROPIC.route} for Anthropic, and in {OPENAI.route} for OpenAI."
+    runs = NamedRuns(budget, labels, loops, watch, say)
+
+    async def main() -> None:
+        await runs.check()
+        with listen(host, port) as listener:
+            banner = _banner(host, listener.getsockname()[1], routes, watch)
+            await _serve(Server(Door(routes, token, directions), runs), runs, listener, lambda: say(banner))
+
+    asyncio.run(main())
+
+
+async def _serve(server: Server, runs: NamedRuns, listener: socket.socket, ready: Callable[[], None]) -> None:
+    loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(
+                number, lambda *_: loop.call_soon_threadsafe((hurry if stop.is_set() else stop).set)
+            )
+    try:
+        await server.start(listener)
+        ready()
+        while not stop.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _SWEEP_SECONDS)
+            await runs.end_idle()
+    finally:
+        await server.close(SHUTDOWN_SECONDS, hurry)
+        await runs.end_idle(0)
+
+
+def _check_token(host: str, token: str | None) -> None:
+    if token is None and not is_loopback(host):
+        raise UsageError(
+            f"Other machines may reach {host!r}, so the gateway needs a token: set RUNCAP_GATEWAY_TOKEN."
+        )
+    if token is not None and (len(token) < MIN_TOKEN_CHARS or not all("!" <= char <= "~" for char in token)):
+        raise UsageError(
+            f"The token needs at least {MIN_TOKEN_CHARS} ASCII characters, and no spaces."
+            " To make one: openssl rand -hex 16"
+        )
+
+
+def _upstream(provider: Provider, given: str | None, flag: str) -> Upstream:
+    return upstream_at(given or configured_url(provider), provider.api, flag if given else provider.variable)
+
+
+def _banner(host: str, port: int, routes: Mapping[str, Upstream], watch: bool) -> str:
+    origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    lines = [f"runcap: The gateway is {'watching' if watch else 'listening'} on {origin}. Give its clients:"]
+    for provider, flag in ((ANTHROPIC, "--anthropic-url"), (OPENAI, "--openai-url")):
+        upstream = routes[provider.route]
+        if upstream.port == port and (upstream.host == host or is_loopback(upstream.host)):
+            raise UsageError(
+                f"The gateway would relay to itself, at {upstream.base}. Give the provider's address in"
+                f" {flag}, and set {provider.variable} only for clients."
+            )
+        lines.append(f"  export {provider.variable}={origin}{provider.route}  # to {upstream.host}")
+    return "\n".join(lines)
