@@ -97,6 +97,13 @@ def test_a_short_script_delivers_before_it_exits_and_prints_nothing(each_store, 
     assert webhook.kinds == ["limit"]
 
 
+def test_news_that_no_stop_brings_is_printed_once(configure, spend):
+    configure('[[limits]]\nper = "day"\neach = "user"\ncalls = 1')
+    code = SCRIPT.replace("usd=0", "usd=1") + '\n    for _ in range(3): refused({"user": "\\x1b[2J"})'
+    [line] = python(code, stderr=subprocess.PIPE).communicate()[1].splitlines()
+    assert line.startswith("Alert (threshold): The limit of 1 call per day") and "\x1b" not in line
+
+
 def test_a_forked_worker_delivers_before_it_exits(spend, webhook):
     webhook.delay = 0.3
     code = f"""{SCRIPT}

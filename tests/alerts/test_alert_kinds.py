@@ -86,16 +86,24 @@ def test_a_new_period_brings_new_alerts(on_sqlite, configure, spend, recorded, m
     assert sorted(alert.kind for alert in recorded()) == ["limit", "limit", "threshold", "threshold"]
 
 
-def test_a_stop_from_yesterday_is_no_alert_today(on_sqlite, configure, spend, recorded, monkeypatch):
-    configure('[[limits]]\nper = "day"\ncalls = 0')
-    with runcap.cap():
-        for day in range(2):
-            with pytest.raises(runcap.Stopped):
-                spend.client.messages.create(model="cent", max_tokens=1, messages=HELLO)
-            assert spend().scope == "limit:day"
-            later = open_store().database.now() + 25 * 3600
-            monkeypatch.setattr(open_store().database, "now", lambda later=later: later)
-            assert len(recorded()) == 1, day
+def test_a_stop_from_yesterday_is_no_alert_today(
+    on_sqlite, provider, configure, spend, recorded, monkeypatch
+):
+    configure('[[limits]]\nper = "day"\nusd = 1')
+    tomorrow = open_store().database.now() + 25 * 3600
+
+    def read(page: int) -> str:
+        """Use a model, and swallow its refusals."""
+        with suppress(runcap.Stopped):
+            spend.client.messages.create(model="cent", max_tokens=200, messages=HELLO)
+        monkeypatch.setattr(open_store().database, "now", lambda: tomorrow)
+        stops.append(spend())
+        return "Nothing."
+
+    stops, provider.script = [], [ToolCall("read", {"page": 1}), "Done."]
+    agent_on(tools=[read], budget=runcap.Budget(usd=None, seconds=None)).run("Go")
+    assert [stop.scope for stop in stops] == ["limit:day"]
+    assert [alert.kind for alert in recorded()] == ["limit"]
 
 
 def test_a_limit_that_is_raised_alerts_again(configure, spend, recorded, tmp_path):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from runcap._money import dollars, to_nanos
 from runcap._settings import Limit, Settings
 from runcap._status import Reason
+from runcap._text import counted
 from runcap.alerts._alert import FEATURE, Alert, Kind, Memory, details, was_raised
 from runcap.store import Allowance, CallRow, Store, _alerts, zone_of
 from runcap.store._usage import Period, Totals, period_of, start_counting
@@ -141,7 +142,7 @@ def _average_nanos(store: Store, gauge: _Gauge) -> int | None:
 
 def _threshold(gauge: _Gauge, used: int) -> Alert:
     limit, in_calls = gauge.limit, gauge.unit == Reason.CALLS
-    size, spent = (f"{amount:,} calls" if in_calls else dollars(amount) for amount in (gauge.size, used))
+    size, spent = (counted(amount, "call") if in_calls else dollars(amount) for amount in (gauge.size, used))
     share = f" for {limit.each} {gauge.value!r}" if limit.each else ""
     ends = datetime.fromtimestamp(gauge.period.ends, zone_of(limit.timezone))
     message = (

@@ -58,7 +58,7 @@ class _Findings:
 
 def check(
     models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Models that must have a price.")
+        list[str] | None, typer.Argument(metavar="MODEL...", help="Models that must have a price.")
     ] = None,
     as_json: Json = False,
 ) -> None:

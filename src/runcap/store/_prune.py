@@ -86,8 +86,9 @@ def _sweep(database: Database, sweep: _Sweep) -> int:
             with database.transaction() as tx:
                 began = time.monotonic()
                 removed += sweep.remove(tx, chosen[start : start + sweep.batch])
-            # SQLite's waiting writers only poll, so they get the file for twice as long as we had it.
-            time.sleep(min(2 * (time.monotonic() - began), _LONGEST_PAUSE_SECONDS))
+            if not database.remote:
+                # SQLite's waiting writers only poll, so they get the file for twice as long as we had it.
+                time.sleep(min(2 * (time.monotonic() - began), _LONGEST_PAUSE_SECONDS))
         total += removed
         if len(chosen) < CHOSEN_ROWS or not removed:
             return total
@@ -119,14 +120,15 @@ def _transcripts(cutoff: float) -> _Sweep:
         ids = _still(tx, chosen, condition)
         _delete(tx, "entries", "run", ids)
         _delete(tx, "tool_calls", "run", ids)
-        for id in ids:
+        if ids:
+            among = f"id IN ({marks(ids)})"
             tx.run(
-                "UPDATE runs SET task = NULL, message = ?, stop_message = CASE WHEN stop_reason IS NULL"
-                " THEN NULL ELSE 'Run ' || id || ' was stopped (' || stop_reason || ').' END WHERE id = ?",
-                (PRUNED, id),
+                "UPDATE runs SET task = NULL, message = ?,"
+                f" stop_message = 'Run ' || id || ' was stopped (' || stop_reason || ').' WHERE {among}",
+                (PRUNED, *ids),
             )
-            job = "(key, name) IN (SELECT key, name FROM runs WHERE id = ?)"
-            tx.run(f"UPDATE jobs SET message = NULL WHERE {job} AND state IN ('done', 'dropped')", (id,))
+            jobs = f"SELECT jobs.id FROM runs JOIN jobs USING (key, name) WHERE runs.{among}"
+            tx.run(f"UPDATE jobs SET message = NULL WHERE id IN ({jobs}) AND message IS NOT NULL", ids)
         return len(ids)
 
     return _Sweep(f"SELECT id FROM runs WHERE {condition}", remove, BATCH_TRANSCRIPTS)
@@ -140,9 +142,12 @@ def _calls(before: float) -> _Sweep:
                 tx.run("DELETE FROM nested_calls WHERE run = ? AND call = ?", (ancestor, id))
         return len(chosen)
 
-    nested = f"SELECT 1 FROM nested_calls WHERE call = calls.id AND nested_calls.run IN ({_IN_USE})"
-    condition = f"time < {before} AND run NOT IN ({_IN_USE}) AND (ancestors = '' OR NOT EXISTS ({nested}))"
-    return _Sweep(f"SELECT id, ancestors FROM calls WHERE {condition}", remove)
+    nested = f"SELECT DISTINCT call FROM nested_calls WHERE run IN ({_IN_USE})"
+    choose = (
+        f"SELECT id, ancestors FROM calls LEFT JOIN ({nested}) AS kept ON call = id"
+        f" WHERE time < {before} AND run NOT IN ({_IN_USE}) AND call IS NULL"
+    )
+    return _Sweep(choose, remove)
 
 
 def _runs(before: float) -> _Sweep:
