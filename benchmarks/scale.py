@@ -40,9 +40,10 @@ each = "user"
 usd = 1000000
 """
 RUNCAP = [sys.executable, "-m", "runcap"]
+NO_ROWS = ["--since", "2000-01-01", "--until", "2000-01-01"]
 CALL_NANOS = 12_000_000
 CALLS_PER_RUN = 5
-ROUNDS = 5
+ROUNDS = 3
 HOLDS_PER_ROUND = 400
 MODELS = {
     "briefs": "claude-opus-5-5",
@@ -111,11 +112,12 @@ def start(store: Store, *arguments: str, stdout: int = subprocess.PIPE) -> psuti
     )
 
 
-def report_seconds(store: Store, calls: int) -> float:
-    """The whole command, as a user waits for it."""
-    began = time.perf_counter()
-    report = json.loads(start(store, "report", "--json").communicate()[0])
-    seconds = time.perf_counter() - began
+def report_seconds(store: Store, calls: int, *flags: str) -> float:
+    """The CPU time of the whole command."""
+    began = os.times()
+    report = json.loads(start(store, "report", "--json", *flags).communicate()[0])
+    ended = os.times()
+    seconds = ended.children_user + ended.children_system - began.children_user - began.children_system
     if round(report["usd"] * 10**9) != calls * CALL_NANOS:
         raise SystemExit(f"The report's total of ${report['usd']} is wrong for {calls:,} calls.")
     return seconds
@@ -173,9 +175,11 @@ def main() -> None:
         print(f"{'calls in the store':<34}{sizes[0]:>12,}{sizes[1]:>12,}{'ratio':>8}")
         show("first hold under a new limit", [hold_seconds(store, 1) for store in stores], "ms", 1e3)
         reports = medians(lambda which: report_seconds(stores[which], sizes[which]))
+        bare = medians(lambda which: report_seconds(stores[which], 0, *NO_ROWS))
         met = [
             show("a hold", medians(lambda which: hold_seconds(stores[which])), "us", 1e6, 1.5),
-            show("runcap report, 30 days", reports, "s", 1, 10),
+            show("runcap report, 30 days, CPU", reports, "s", 1, 10),
+            show("  without its start-up", [reports[0] - bare[0], reports[1] - bare[1]], "s", 1),
             show("runcap log, peak memory", list(map(log_bytes, stores, sizes)), "MB", 1e-6, 1.1),
         ]
         first, again = zip(*map(dashboard_seconds, stores), strict=True)

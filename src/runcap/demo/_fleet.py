@@ -32,13 +32,13 @@ failures = 20
 _LIMITS = """
 [[limits]]
 per = "day"
-usd = 6
+usd = 8
 latch = true
 
 [[limits]]
 per = "day"
 each = "user"
-usd = 1.5
+usd = 2
 
 [[limits]]
 per = "month"
@@ -55,7 +55,7 @@ _STUCK = "Find {}'s lost invoice"
 _FLAKY = "Summarise {}'s renewal terms"
 _DOWN = "Translate {}'s price list"
 _SLOW = ("Prepare the quarterly review for {}", "Trace {}'s failed payments", "Review {}'s export patch")
-_MISHAPS = {11: [_STUCK], 9: [_DOWN], 7: [_STUCK], 4: [_SPRAWLING] * 4, 2: [_FLAKY], 0: [_STUCK, _SPRAWLING]}
+_MISHAPS = {11: [_STUCK], 9: [_DOWN], 7: [_STUCK], 4: [_SPRAWLING] * 5, 2: [_FLAKY], 0: [_SPRAWLING] * 2}
 """By how many days ago."""
 
 

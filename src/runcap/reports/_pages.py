@@ -30,8 +30,9 @@ LISTED = 5
 MOST_MOMENTS = 400
 _VALUES_PER_LIMIT = 3
 _KEPT_SUMMARIES = 16
+_QUICK_SECONDS = 0.3
 _REST = 20
-"""A summary is kept for this many times as long as it took, so an open page costs a twentieth of a core."""
+"""A summary that was not quick is kept this many times as long as it took, to spare the store."""
 
 
 class Missing(Exception):
@@ -138,7 +139,8 @@ class Pages:
                 summary, ended = _summarise(store, zone, since, by), time.monotonic()
                 if len(self._summaries) >= _KEPT_SUMMARIES:
                     self._summaries.clear()
-                self._summaries[key] = ended + (ended - began) * _REST, summary
+                seconds = ended - began
+                self._summaries[key] = ended + (seconds * _REST if seconds > _QUICK_SECONDS else 0), summary
             return self._summaries[key][1]
 
 

@@ -68,7 +68,7 @@ const CHARTS = {
       x: chart.x,
       y: series.usd,
       customdata: series.text,
-      marker: { color: colour(series.colour), line: { color: colour("card"), width: chart.x.length > 40 ? 0 : 1 } },
+      marker: { color: colour(series.colour), line: { color: colour("card"), width: chart.x.length > 20 ? 0 : 1 } },
       hovertemplate: "%{customdata}",
     }));
     const daily = chart.unit === "day";
@@ -107,7 +107,10 @@ const CHARTS = {
     const steps = range[1] - range[0] > 3.5 ? [1] : range[1] - range[0] > 1.5 ? [1, 3] : [1, 2, 5];
     const tickvals = Array.from({ length: 19 }, (_, power) => steps.map((step) => Number(`${step}e${power - 9}`))).flat();
     const ticktext = tickvals.map((usd) => "$" + usd.toLocaleString("en", { minimumFractionDigits: usd < 1 ? 2 : 0, maximumFractionDigits: 9 }));
-    const shapes = chart.points.length < 20 ? [] : Object.entries(chart.marks).filter(([, usd]) => usd).map(([name, usd]) => rule(usd, name, "muted"));
+    const { p50, p99 } = chart.marks;
+    const shapes = [];
+    if (chart.points.length >= 20 && p50) shapes.push(rule(p50, "p50", "muted"));
+    if (chart.points.length >= 20 && p99 > p50 * 1.5) shapes.push(rule(p99, "p99", "muted"));
     const xaxis = { type: "date", range: chart.range, nticks: ticks, tickformatstops: DATES };
     return [traces, layout(xaxis, { type: "log", range, tickvals, ticktext, tickformatstops: [] }, { shapes, hovermode: "closest" })];
   },
@@ -205,8 +208,11 @@ async function refresh() {
 }
 
 async function keepFresh() {
+  const began = performance.now();
   if (!document.hidden) await refresh().then(() => say("Live"), () => say("Not connected"));
-  setTimeout(keepFresh, REFRESH_MS);
+  // A run's page is read whole each time, so a very long one is asked for less often.
+  const rest = location.pathname === "/" ? 0 : Math.min((performance.now() - began) * 10, 60000);
+  setTimeout(keepFresh, Math.max(REFRESH_MS, rest));
 }
 
 const redraw = () => charts(document).forEach(draw);
