@@ -41,7 +41,7 @@ class PostgresServer:
             if self._user:
                 shutil.chown(self._folder, self._user)
             (self._folder / "password").write_text(self.password)
-            options = "-D data -U runcap --pwfile=password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
+            options = "-D data -U tester --pwfile=password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
             assert self._spawn("initdb", options).wait(START_SECONDS) == 0, self.log()
             with socket.create_server(("127.0.0.1", 0)) as free:
                 self.port = free.getsockname()[1]
@@ -64,7 +64,7 @@ class PostgresServer:
         return (self._folder / "log").read_text()
 
     def url(self, database="postgres"):
-        return f"postgresql://runcap:{self.password}@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://tester:{self.password}@127.0.0.1:{self.port}/{database}"
 
     def start(self):
         import psycopg

@@ -14,9 +14,9 @@ import typer
 from runcap._errors import UsageError
 from runcap._money import dollars, to_usd
 from runcap._settings import load_settings
-from runcap._text import printable
+from runcap._text import counted, printable
 from runcap.cli._options import Json, Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
-from runcap.cli._output import EXIT_FAILED, counted, print_json, print_table, say
+from runcap.cli._output import EXIT_FAILED, print_json, print_table, say
 from runcap.store import Store, open_store
 from runcap.store._jobs import DeadLetter, dead_letters
 

@@ -20,7 +20,7 @@ from runcap._errors import AlreadyRunning, RuncapError, Stopped, UsageError
 from runcap._io import ASYNC
 from runcap._status import Reason
 from runcap._text import storable
-from runcap.agent import Agent, adapted, load_agent, resumed_events
+from runcap.agent import Agent, adapted, load_agent, resumed_events, started_events
 from runcap.jobs._fate import Kind, Report, may_go_on, run_of
 from runcap.jobs._submit import check_time_limit
 from runcap.store import RunRow, open_store
@@ -150,7 +150,7 @@ class _Runner:
         if run:
             events = resumed_events(agent, ASYNC, run.id, limits)
         else:
-            events = agent._start(ASYNC, job.task or "", job.key, json.loads(job.labels), None, None)
+            events = started_events(agent, ASYNC, job.task or "", job.key, json.loads(job.labels))
         tools_out = 0
         async with aclosing(events):
             async for event in events:

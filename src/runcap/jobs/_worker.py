@@ -43,7 +43,7 @@ class Worker:
         self._stopping = threading.Event()
         self._closed = threading.Event()
         self._failure: BaseException | None = None
-        self._trouble = ""
+        self._troubled: set[threading.Thread] = set()
         self._pauses_told: set[tuple[str, str]] = set()
         self._counts_told: dict[str, int] | None = None
         self._count_at = 0.0
@@ -150,18 +150,21 @@ class Worker:
 
     def _persist(self, work: Callable[[], T]) -> T | None:
         """Outlast an outage of the store, unless we are to stop."""
+        me = threading.current_thread()
         while True:
             try:
-                return work()
+                result = work()
+                break
             except RuncapError as problem:
-                self._tell_trouble(problem)
+                if not self._troubled:
+                    self._say(f"waiting  {problem}")
+                self._troubled.add(me)
                 if self._stopping.wait(SWEEP_SECONDS):
                     return None
-
-    def _tell_trouble(self, problem: RuncapError) -> None:
-        if not self._trouble:
-            self._trouble = str(problem)
-            self._say(f"waiting  {problem}")
+        if self._troubled == {me}:
+            self._say("Going on.")
+        self._troubled.discard(me)
+        return result
 
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
@@ -188,9 +191,6 @@ class Worker:
             self._settle(job, Report(Kind.CRASHED, "its worker died"))
         pauses = _pauses.lift_those_over(store, self._settings, keep=own_scope if self._drain else None)
         deliver(lambda: self._due(pauses))
-        if self._trouble:
-            self._trouble = ""
-            self._say("Going on.")
         self._show(pauses)
         if self._drain:
             self._stop_if_drained(own_scope)
@@ -232,5 +232,5 @@ class Worker:
         elif counts.keys() == {JobState.PAUSED}:
             pauses = self._store.jobs.pauses()
             if pauses and all(pause.scope == own_scope for pause in pauses):
-                left = f"This worker cannot run the jobs that are left, so they stay queued."
+                left = "This worker cannot run the jobs that are left, so they stay queued."
                 self._fail(UsageError(f"{left} {pauses[0].message}"))

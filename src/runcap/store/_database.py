@@ -46,6 +46,9 @@ class Database(Protocol):
 
     def now(self) -> float: ...
 
+    def is_busy(self) -> bool:
+        """Whether using it now may mean a wait, which an event loop must be spared."""
+
     def is_gone(self) -> bool:
         """Whether it was deleted or replaced under us."""
 

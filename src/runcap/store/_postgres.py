@@ -350,6 +350,9 @@ class Postgres:
         now: float = self.rows(_CLOCK)[0][0]
         return now
 
+    def is_busy(self) -> bool:
+        return True
+
     def is_gone(self) -> bool:
         return False
 

@@ -40,8 +40,8 @@ class Store:
         return self._lease
 
     async def do(self, io: IO, call: Callable[[], T]) -> T:
-        """Use the store from sync or async code. A local one is quicker than the hop to a thread."""
-        return await io.blocking(call) if self.database.remote else call()
+        """Use the store from sync or async code. An idle local one is quicker than the hop to a thread."""
+        return await io.blocking(call) if io.is_async and self.database.is_busy() else call()
 
     def close(self) -> None:
         self.lease.close()
