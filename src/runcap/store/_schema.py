@@ -4,7 +4,7 @@ Times are epoch seconds, money is nanodollars, and flags are 0 or 1. `{compact}`
 SQLite should keep in its primary key.
 """
 
-from runcap.store import _schema_alerts, _schema_jobs, _schema_reports
+from runcap.store import _schema_alerts, _schema_jobs
 from runcap.store._database import unusable
 
 _FIRST = """
@@ -77,9 +77,7 @@ CREATE TABLE tool_calls (
 )
 """
 
-MIGRATIONS = (
-    ";".join(filter(None, (_FIRST, _schema_alerts.TABLES, _schema_jobs.TABLES, _schema_reports.TABLES))),
-)
+MIGRATIONS = (";".join(filter(None, (_FIRST, _schema_alerts.TABLES, _schema_jobs.TABLES))),)
 
 
 def pending_statements(store_name: str, version: int) -> list[str]:
