@@ -38,9 +38,10 @@ def describe(error: RuncapError) -> tuple[str, str]:
 
 def refusal(api: Api, error: RuncapError) -> web.Response:
     """400 is the one status that both Claude Code and Codex show and do not retry."""
+    status = error.status if isinstance(error, TurnedAway) else 400
     return web.Response(
-        status=error.status if isinstance(error, TurnedAway) else 400,
-        body=error_body(api, *describe(error)),
+        status=status,
+        body=error_body(api, *describe(error), is_stop=status == 400),
         headers={"content-type": "application/json", "x-should-retry": "false"},
     )
 

@@ -1,6 +1,7 @@
 """The runs of the long-running gateway: named by headers, open while in use, ended when idle."""
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -147,7 +148,8 @@ class NamedRuns:
             self._said, self._said_since = set(), time.monotonic()
         if text not in self._said and len(self._said) < MAX_OPEN_RUNS:
             self._said.add(text)
-            self._say(f"runcap: {text}")
+            with contextlib.suppress(OSError):  # nobody reads the log any more
+                self._say(f"runcap: {text}")
 
 
 def _is_stopped(run: LiveRun) -> bool:

@@ -92,7 +92,7 @@ class Relay:
             self.refused = stop
             if self._stream is None:
                 return refusal(api, stop)
-            await self._write(error_event(api, *describe(stop)))
+            await self._write(error_event(api, *describe(stop), is_stop=True))
             return self._stream
 
     async def unmetered(self, body: bytes | None = None) -> web.StreamResponse:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from runcap.gateway._claude import check_claude
 from runcap.gateway._codex import CHATGPT_URL, find_codex
 from runcap.gateway._upstreams import OPENAI, PROVIDERS, Upstream, configured_url, upstream_at
 from runcap.runs import LiveRun, surroundings
@@ -44,6 +45,7 @@ def enclosing() -> Enclosing:
 
 class Wiring:
     def __init__(self, command: Sequence[str], port: int, outer: Enclosing) -> None:
+        check_claude(command)
         self.routes: dict[str, Upstream] = {}
         self.command = list(command)
         self._origin = f"http://{LOOPBACK}:{port}"

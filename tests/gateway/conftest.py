@@ -1,0 +1,130 @@
+import http.server
+import json
+import re
+import subprocess
+import sys
+import threading
+
+import anthropic
+import httpx2
+import openai
+import pytest
+
+from runcap.store import open_store
+
+BODIES = {
+    "anthropic-messages": ("/anthropic/v1/messages", {"model": "claude-opus-5-5", "max_tokens": 1024}),
+    "openai-responses": ("/openai/v1/responses", {"model": "gpt-6.1-sol"}),
+    "openai-chat": ("/openai/v1/chat/completions", {"model": "gpt-6.1-sol"}),
+}
+
+
+class Gateway:
+    """The real command, in a process of its own."""
+
+    def __init__(self, *flags, prelude=""):
+        main = f"{prelude}\nfrom runcap.cli import main; main()"
+        command = [sys.executable, "-c", main, "gateway", "--port", "0", *map(str, flags)]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        first = self.process.stderr.readline()
+        found = re.search(r"http://[\d.]+:(\d+)", first)
+        assert found, first + self.process.stderr.read()
+        self.url, self.port = found[0], int(found[1])
+        self.http = httpx2.Client(base_url=self.url, trust_env=False, timeout=30)
+
+    def request(self, api="anthropic-messages", run=None, headers=None, **fields):
+        path, body = BODIES[api]
+        history = {"input" if api == "openai-responses" else "messages": [{"role": "user", "content": "Hi"}]}
+        headers = {"authorization": "Bearer sk-secret-key", **(headers or {})}
+        headers |= {"x-runcap-run": run} if run else {}
+        return self.http.build_request("POST", path, json=body | history | fields, headers=headers)
+
+    def call(self, *arguments, **options):
+        return self.http.send(self.request(*arguments, **options))
+
+    def open_stream(self, *arguments, **options):
+        return self.http.send(self.request(*arguments, stream=True, **options), stream=True)
+
+    def stream_text(self, api):
+        """Through the provider's own SDK."""
+        messages, body = [{"role": "user", "content": "Hi"}], BODIES[api][1]
+        if api == "anthropic-messages":
+            client = anthropic.Anthropic(base_url=f"{self.url}/anthropic")
+            with client.messages.stream(messages=messages, **body) as stream:
+                return stream.get_final_text()
+        client = openai.OpenAI(base_url=f"{self.url}/openai/v1")
+        if api == "openai-responses":
+            with client.responses.stream(input=messages, **body) as stream:
+                return stream.get_final_response().output_text
+        chunks = client.chat.completions.create(messages=messages, stream=True, **body)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    def stop(self):
+        """What it printed."""
+        self.process.terminate()
+        return self.process.communicate(timeout=30)[1]
+
+
+@pytest.fixture
+def start(provider):
+    started = []
+
+    def start(*flags, **options):
+        started.append(Gateway(*flags, **options))
+        return started[-1]
+
+    yield start
+    for gateway in started:
+        gateway.http.close()
+        gateway.process.kill()
+        gateway.process.wait()
+        if not gateway.process.stderr.closed:
+            assert "Traceback" not in gateway.process.stderr.read()
+
+
+@pytest.fixture
+def daily_limit(configure):
+    configure('[[limits]]\nper = "day"\nusd = 100')
+
+
+@pytest.fixture
+def ledger():
+    class Ledger:
+        def calls(self):
+            return [call.public() for call in open_store().ledger.calls()]
+
+        def runs(self):
+            return list(open_store().runs.latest())[::-1]
+
+        def usd(self):
+            return sum(call.usd for call in self.calls())
+
+    return Ledger()
+
+
+@pytest.fixture
+def plain_server():
+    """Answers every request with `answer`, and keeps the request lines, headers and bodies in `seen`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def respond(self):
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            server.seen.append((self.requestline, self.headers, body))
+            status, headers, reply = server.answer
+            self.send_response(status)
+            for name, value in {"content-type": "application/json", **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_GET = do_POST = respond
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.answer = [], (200, {}, {})
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,0 +1,271 @@
+"""`runcap exec`, with real children."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from decimal import Decimal
+
+import httpx2
+import psutil
+import pytest
+from support import cli, json_lines, wait_until
+
+import runcap
+from runcap.gateway._wiring import Enclosing, Wiring
+from runcap.testing import Reply
+
+RUNCAP = [sys.executable, "-m", "runcap"]
+CALL = """
+import json, os, sys, time, urllib.error, urllib.request
+
+def call(model="gpt-6.1-sol", base=os.environ["OPENAI_BASE_URL"]):
+    body = json.dumps({"model": model, "input": "Hi"}).encode()
+    try:
+        return urllib.request.urlopen(base + "/responses", body).status
+    except urllib.error.HTTPError as error:
+        return error.code
+"""
+
+
+def program(code):
+    """It has `call`, which is quicker to load than an SDK."""
+    return [sys.executable, "-u", "-c", CALL + textwrap.dedent(code)]
+
+
+def begin(*arguments):
+    command = [*RUNCAP, "exec", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_an_unmodified_program_on_both_sdks_ends_just_under_its_cap(provider):
+    provider.script = Reply("A summary.", output_tokens=500)
+    code = """
+        import anthropic, itertools, openai
+        claude, gpt = anthropic.Anthropic(), openai.OpenAI()
+        for page in itertools.count():
+            messages = [{"role": "user", "content": f"Summarise page {page}: " + "word " * 1600}]
+            with claude.messages.stream(model="claude-opus-5-5", max_tokens=1024, messages=messages) as reply:
+                reply.get_final_text()
+            list(gpt.responses.create(model="gpt-6.1-sol", input=messages, stream=True))
+            list(gpt.chat.completions.create(model="gpt-6.1-sol", messages=messages, stream=True))
+    """
+    done = cli("exec", "--usd", 1, "--label", "team=a", "--", sys.executable, "-c", textwrap.dedent(code))
+    assert done.returncode == 3
+    assert Decimal("0.85") <= provider.bill <= 1
+    log = json_lines(cli("log", "--json").stdout)
+    assert sum(Decimal(str(line["usd"])) for line in log) == provider.bill
+    assert len({line["run"] for line in log}) == 1
+    assert log[0]["labels"] == {"team": "a"}
+    assert f"spent ${provider.bill:.4f}"[:11] in done.stderr
+    assert "runcap: The run's limit of $1.00" in done.stderr
+
+
+def test_streams_arguments_and_the_exit_code_are_the_childs_own(provider, ledger):
+    child = program("call(); print(input(), sys.argv[1:]); sys.exit(7)")
+    done = cli("exec", "--usd", 1, *child, "--usd", "--", "a b", input="typed\n")
+    assert (done.returncode, done.stdout) == (7, "typed ['--usd', '--', 'a b']\n")
+    assert "in 1 call." in done.stderr
+    assert "Warning" not in done.stderr
+    assert [(run.kind, run.status) for run in ledger.runs()] == [("exec", "failed")]
+
+
+def test_it_warns_when_no_call_came_through_and_when_nothing_is_limited():
+    done = cli("exec", "--", "true")
+    assert done.returncode == 0
+    assert "no model call came through" in done.stderr
+    assert "No limit is set" in done.stderr
+
+
+def test_a_command_that_cannot_run_exits_as_in_a_shell(tmp_path):
+    missing = cli("exec", "--usd", 1, "--", "no-such-program")
+    assert (missing.returncode, missing.stderr.count("\n")) == (127, 1)
+    assert cli("exec", "--usd", 1, "--", tmp_path).returncode == 126
+
+
+def test_all_that_the_child_starts_is_one_run_and_a_swallowed_stop_still_counts(provider):
+    script = 'for i in 1 2 3; do "$@"; done; exit 0'
+    done = cli("exec", "--steps", 2, "--", "sh", "-c", script, "sh", *program("print(call())"))
+    assert (done.returncode, done.stdout.split()) == (3, ["200", "200", "400"])
+
+
+def test_a_child_that_ignores_a_stop_is_ended_with_its_group(provider):
+    code = """
+        import signal, subprocess
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid)
+        call()
+        time.sleep(1)
+        print("a moment")
+        time.sleep(600)
+    """
+    done = cli("exec", "--usd", 0, "--", *program(code))
+    pids, moment = done.stdout.splitlines()
+    assert (done.returncode, moment) == (3, "a moment")
+    wait_until(lambda: all(is_gone(int(pid)) for pid in pids.split()), 5)
+
+
+def test_the_deadline_and_runcap_stop_end_a_child_that_makes_no_calls():
+    timed = begin("--seconds", 0.2, "--", "sleep", 600)
+    named = begin("--key", "job", "--", "sh", "-c", "echo ready; sleep 600")
+    named.stdout.readline()
+    runcap.stop("job")
+    for process, why in ((timed, "0.2 seconds was reached"), (named, "stopped on request")):
+        assert why in process.communicate(timeout=60)[1]
+        assert process.returncode == 3
+
+
+def test_a_refusal_that_the_child_fails_on_is_a_guards_ending(provider):
+    failed = cli("exec", "--usd", 1, "--", *program("sys.exit(call('mystery') == 400)"))
+    assert (failed.returncode, "No price is known" in failed.stderr) == (3, True)
+    went_on = cli("exec", "--usd", 1, "--", *program("call('mystery'); call(); sys.exit(5)"))
+    assert (went_on.returncode, "Refused: No price is known" in went_on.stderr) == (5, True)
+
+
+def test_a_key_carries_spend_over_and_a_stopped_one_starts_nothing(provider, ledger):
+    runs = [cli("exec", "--key", "k", "--steps", 1, "--", *program("print(call())")) for _ in range(3)]
+    assert [(done.returncode, done.stdout) for done in runs] == [(0, "200\n"), (3, "400\n"), (3, "")]
+    assert len(ledger.runs()) == 1
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)])
+def test_a_signal_reaches_the_child_and_the_run_is_ended(ledger, number, code):
+    process = begin("--usd", 1, "--", "sh", "-c", "echo ready; exec sleep 600")
+    process.stdout.readline()
+    process.send_signal(number)
+    assert "spent $0.00" in process.communicate(timeout=30)[1]
+    assert process.returncode == code
+    assert [run.reason for run in ledger.runs()] == ["cancelled"]
+
+
+def test_a_call_that_the_child_leaves_behind_is_settled(provider, ledger):
+    provider.script = Reply("Late.", delay=1.5)
+    process = begin("--usd", 1, "--", *program("print(os.getpid()); call()"))
+    pid = int(process.stdout.readline())
+    provider.wait_for_requests(1)
+    os.kill(pid, signal.SIGKILL)
+    process.communicate(timeout=30)
+    assert (process.returncode, ledger.usd()) == (137, provider.bill)
+
+
+def test_the_private_gateway_serves_only_those_who_were_told_its_address(provider):
+    process = begin("--usd", 1, "--", "sh", "-c", 'echo "$OPENAI_BASE_URL"; exec sleep 600')
+    url = httpx2.URL(process.stdout.readline().strip())
+    try:
+        assert httpx2.get(f"{url}/models").is_success
+        guessed = httpx2.get(url.join("/openai/v1/models"))
+        assert guessed.status_code == 404
+        assert url.path.split("/")[1] not in guessed.text
+    finally:
+        process.terminate()
+        process.communicate(timeout=30)
+
+
+def test_the_users_proxy_applies_upstream_and_not_to_the_hop(provider, plain_server, monkeypatch):
+    monkeypatch.setenv("http_proxy", plain_server.url.replace("//", "//me:pw@"))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    cli("exec", "--usd", 1, "--", *program("call()"))
+    [(line, headers, _)] = plain_server.seen
+    assert line == f"POST {provider.url}/v1/responses HTTP/1.1"
+    assert headers["proxy-authorization"] == "Basic bWU6cHc="
+
+
+def test_a_frameworks_own_variable_is_capped_too(provider, ledger, monkeypatch):
+    with type(provider)() as other:
+        monkeypatch.setenv("OPENAI_API_BASE", f"{other.url}/v1")
+        cli("exec", "--usd", 1, "--", *program("call(base=os.environ['OPENAI_API_BASE'])"))
+    assert (provider.bill, ledger.usd()) == (0, other.bill)
+    assert other.bill > 0
+
+
+def test_exec_inside_exec_is_a_nested_run_whose_calls_count_once(provider, ledger):
+    provider.script = Reply("Text.", output_tokens=500)
+    inner = [*RUNCAP, "exec", "--usd", 5, "--", *program("while call() == 200: pass")]
+    done = cli("exec", "--usd", 0.05, "--label", "team=a", "--", *inner)
+    assert (done.returncode, "The enclosing run" in done.stderr) == (3, True)
+    outer, nested = ledger.runs()
+    assert (nested.parent, json.loads(nested.labels)) == (outer.id, {"team": "a"})
+    assert 0 < ledger.usd() == provider.bill == Decimal(outer.spent_nanos) / 10**9 <= Decimal("0.05")
+
+
+def test_the_outer_steps_bind_an_inner_exec_too(provider):
+    inner = [*RUNCAP, "exec", "--usd", 5, "--", *program("while call() == 200: pass")]
+    assert cli("exec", "--steps", 2, "--", *inner).returncode == 3
+    assert len(provider.requests) == 2
+
+
+def test_a_child_that_uses_guard_is_told_that_it_counts_twice(provider, ledger):
+    code = """
+        import httpx2, runcap
+        with runcap.cap(usd=1):
+            body = {"model": "gpt-6.1-sol", "input": "Hi"}
+            runcap.guard(httpx2.Client()).post(os.environ["OPENAI_BASE_URL"] + "/responses", json=body)
+    """
+    assert "count those calls twice" in cli("exec", "--usd", 1, "--", *program(code)).stderr
+    assert ledger.usd() == 2 * provider.bill > 0
+
+
+MINE = 'model_provider = "mine"\n[model_providers.mine]\nbase_url = "http://127.0.0.1:9/mine"'
+
+
+@pytest.mark.parametrize(
+    ("command", "files", "setting", "upstream"),
+    [
+        (["codex", "exec", "Hi"], {}, "openai_base_url", "/v1"),
+        (["npx", "-y", "@openai/codex@latest"], {}, "openai_base_url", "/v1"),
+        (["/bin/codex"], {"config.toml": MINE}, "model_providers.mine.base_url", "/mine"),
+        (["codex", "-p", "work"], {"work.config.toml": MINE}, "model_providers.mine.base_url", "/mine"),
+        (["codex", "--config=model_provider=openai"], {"config.toml": MINE}, "openai_base_url", "/v1"),
+        (["codex", "exec", "-c", "openai_base_url=http://127.0.0.1:9/x", "Hi"], {}, "openai_base_url", "/x"),
+    ],
+)
+def test_codex_is_given_settings_for_the_provider_in_force(
+    tmp_path, monkeypatch, command, files, setting, upstream
+):
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path))
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    wiring = Wiring(command, 1, Enclosing(None, {}))
+    last = [word for word in wiring.command if word.startswith(f"{setting}=")][-1]
+    route = json.loads(last.partition("=")[2]).removeprefix("http://127.0.0.1:1")
+    assert wiring.routes[route].base == f"http://127.0.0.1:9{upstream}"
+    assert [word for word in wiring.command if word in command and word != "-c"] == [
+        word for word in command if word != "-c"
+    ]
+
+
+def test_codex_keeps_the_default_that_its_sign_in_implies(tmp_path, monkeypatch):
+    """Only the table of routes is built: nothing is served or sent."""
+
+    def hosts():
+        routes = Wiring(["codex"], 1, Enclosing(None, {})).routes
+        upstream = next(routes[route] for route in routes if route.endswith("/codex"))
+        return [upstream.chosen_by(headers).host for headers in ({}, {"chatgpt-account-id": "a"})]
+
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path))
+    assert hosts() == ["127.0.0.1", "127.0.0.1"]
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    assert hosts() == ["api.openai.com", "chatgpt.com"]
+
+
+def test_a_program_that_only_mentions_codex_is_left_alone():
+    assert Wiring(["echo", "codex"], 1, Enclosing(None, {})).command == ["echo", "codex"]
+
+
+@pytest.mark.parametrize("name", ["ANTHROPIC_BASE_URL", "CLAUDE_CODE_USE_BEDROCK"])
+def test_claude_code_is_not_started_with_settings_that_lead_around_the_cap(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
+    assert Wiring(["claude"], 1, Enclosing(None, {})).command == ["claude"]
+    (tmp_path / "settings.json").write_text(json.dumps({"env": {name: "1"}}))
+    with pytest.raises(runcap.UsageError, match=name):
+        Wiring(["claude"], 1, Enclosing(None, {}))

@@ -1,0 +1,136 @@
+"""Who the long-running gateway lets in, and when it will not start."""
+
+import gzip
+import http.client
+import json
+import socket
+
+import pytest
+from support import cli
+
+from runcap.gateway._relay import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
+
+TOKEN = "0123456789abcdef"
+
+
+def raw(gateway, method, path, headers=()):
+    """Without a client's tidying of the path, and without a body."""
+    connection = http.client.HTTPConnection("127.0.0.1", gateway.port, timeout=10)
+    connection.request(method, path, headers=dict(headers))
+    reply = connection.getresponse()
+    body = json.loads(reply.read())
+    connection.close()
+    return reply.status, body
+
+
+@pytest.mark.parametrize("settings", ["", '[[limits]]\nper = "day"\neach = "user"\nusd = 5'])
+def test_it_does_not_start_without_a_limit_that_no_client_can_escape(configure, settings):
+    configure(settings)
+    done = cli("gateway", "--usd", 5, "--port", 0)
+    assert done.returncode == 2
+    assert "needs a standing limit" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "fix"),
+    [
+        (("--host", "0.0.0.0"), "RUNCAP_GATEWAY_TOKEN"),
+        (("--token", "short"), "at least 16"),
+        (("--port", 70000), "Change --host or --port"),
+        (("--openai-url", "http://me:hunter2@127.0.0.1:9/v1"), "--openai-url must be"),
+    ],
+)
+def test_a_bad_flag_names_its_fix(daily_limit, flags, fix):
+    done = cli("gateway", *flags)
+    assert done.returncode == 2
+    assert fix in done.stderr
+    assert "hunter2" not in done.stderr
+
+
+def test_it_does_not_take_a_busy_port_or_relay_to_itself(daily_limit, start):
+    gateway = start()
+    assert "Cannot listen" in cli("gateway", "--port", gateway.port).stderr
+    gateway.stop()
+    assert "relay to itself" in cli("gateway", "--port", gateway.port, "--openai-url", gateway.url).stderr
+
+
+def test_a_token_is_required_once_set_and_stays_here(daily_limit, start, provider, monkeypatch):
+    monkeypatch.setenv("RUNCAP_GATEWAY_TOKEN", TOKEN)
+    gateway = start()
+    assert gateway.call().status_code == 403
+    assert gateway.call(headers={"x-runcap-token": TOKEN[:-1]}).status_code == 403
+    assert gateway.http.get("/openai/v1/models").status_code == 403
+    assert gateway.call(headers={"x-runcap-token": TOKEN, "origin": gateway.url}).status_code == 403
+    assert gateway.http.get("/health").json() == {"status": "ok"}
+    assert gateway.call(headers={"x-runcap-token": TOKEN, "host": "gateway.example"}).is_success
+    [seen] = provider.requests
+    assert TOKEN not in repr(seen.headers) + gateway.stop()
+
+
+def test_web_pages_are_refused(daily_limit, start, provider):
+    gateway = start()
+    for headers in (
+        {"origin": "https://page.example"},
+        {"origin": "null"},
+        {"sec-fetch-site": "cross-site"},
+        {"host": "page.example"},
+        {"host": "127.0.0.1.page.example"},
+    ):
+        assert gateway.call(headers=headers).status_code == 403
+    assert provider.requests == []
+    assert gateway.call(headers={"host": f"localhost:{gateway.port}"}).is_success
+
+
+def test_a_path_leads_only_to_a_configured_upstream(daily_limit, start, provider, plain_server):
+    gateway = start()
+    status, body = raw(gateway, "POST", "/v1/messages", {"anthropic-version": "2023-06-01"})
+    assert (status, body["type"]) == (404, "error")
+    assert "/anthropic" in body["error"]["message"]
+    assert raw(gateway, "GET", f"/anthropic@127.0.0.1:{plain_server.server_port}/")[0] == 404
+    assert raw(gateway, "GET", f"{plain_server.url}/v1/models")[0] == 404
+    for method, path in (
+        ("GET", "/openai/v1/../admin"),
+        ("GET", "/openai/v1/%2e%2e/admin"),
+        ("POST", "/openai/v1/chat/completions;/models"),
+        ("POST", "/openai/v1/chat/completions%3F/models"),
+        ("POST", "/openai/v1//responses"),
+    ):
+        status, body = raw(gateway, method, path)
+        assert (status, body["error"]["code"]) == (400, "runcap_path")
+    assert provider.requests == plain_server.seen == []
+
+
+def test_what_cannot_be_metered_is_refused_by_name(daily_limit, start, provider):
+    gateway = start()
+    upgrade = {"connection": "Upgrade", "upgrade": "websocket"}
+    assert raw(gateway, "GET", "/openai/v1/responses", upgrade)[0] == 426
+    for encoding in ("gzip", "zstd"):
+        headers = {"content-encoding": encoding}
+        reply = gateway.http.post("/openai/v1/responses", content=gzip.compress(b"{}"), headers=headers)
+        assert (reply.status_code, encoding in reply.text) == (400, True)
+    assert "cannot be metered" in gateway.http.post("/openai/v1/responses", content=b"{not json").text
+    assert "No price is known" in gateway.call(model="mystery").text
+    assert "x-runcap-run must be" in gateway.call(run="x" * 501).text
+    assert provider.requests == []
+
+
+def test_a_client_that_asks_before_it_sends_its_body_is_invited(daily_limit, start):
+    head = b"POST /openai/v1/responses HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+    body = b'{"model": "gpt-6.1-sol", "input": "Hi"}'
+    with socket.create_connection(("127.0.0.1", start().port), timeout=30) as connection:
+        connection.sendall(head + b"Content-Length: %d\r\n\r\n" % len(body))
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+        connection.sendall(body)
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
+
+
+def test_a_body_above_the_limit_is_refused_before_it_is_sent(daily_limit, start, provider):
+    gateway = start()
+    for path, limit in (("/anthropic/v1/messages", MAX_BODY_BYTES), ("/openai/v1/files", MAX_UPLOAD_BYTES)):
+        status, body = raw(gateway, "POST", path, {"content-length": str(limit + 1)})
+        assert status == 413
+        assert f"{limit // 2**20:,} MiB" in body["error"]["message"]
+    unannounced = (bytes(2**20) for _ in range(MAX_BODY_BYTES // 2**20 + 1))
+    assert gateway.http.post("/anthropic/v1/messages", content=unannounced).status_code == 413
+    assert provider.requests == []
+    assert gateway.call(messages=[{"role": "user", "content": "word " * 500_000}]).is_success

@@ -1,0 +1,182 @@
+"""How the long-running gateway turns requests into runs, and watch mode at every door."""
+
+import asyncio
+import json
+import sys
+from decimal import Decimal
+
+import pytest
+from support import MODELS, cli
+
+import runcap
+from runcap._budget import only
+from runcap.gateway import _named
+from runcap.testing import Reply
+
+
+def looping_history(repeats=8):
+    messages = [{"role": "user", "content": "Go"}]
+    for number in range(repeats):
+        use = {"type": "tool_use", "id": f"t{number}", "name": "search", "input": {"q": "x"}}
+        result = {"type": "tool_result", "tool_use_id": f"t{number}", "content": "Nothing."}
+        messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    return messages
+
+
+def test_a_header_names_the_run_and_each_run_gets_the_budget(daily_limit, start, ledger):
+    gateway = start("--steps", 1)
+    for header in ("x-runcap-run", "x-claude-code-session-id", "session-id"):
+        assert [gateway.call(headers={header: header}).status_code for _ in range(2)] == [200, 400]
+    assert gateway.call(run="ours-wins", headers={"session-id": "session-id"}).is_success
+    assert [run.key for run in ledger.runs()] == [call.key for call in ledger.calls()]
+    assert len(ledger.runs()) == 4
+
+
+def test_labels_come_from_headers_but_the_operators_win(configure, daily_limit, start, ledger):
+    configure('[[limits]]\nper = "day"\neach = "user"\ncalls = 1')
+    gateway = start("--label", "env=prod")
+    statuses = [
+        gateway.call(headers={"X-Runcap-Label-User": user, "x-runcap-label-env": "dev"}).status_code
+        for user in ("Ada", "Ada", "Bo")
+    ]
+    assert statuses == [200, 400, 200]
+    assert [call.labels for call in ledger.calls()] == [
+        {"env": "prod", "user": user} for user in ("Ada", "Bo")
+    ]
+
+
+def test_no_name_or_a_new_name_escapes_the_standing_limit(configure, start, provider, ledger):
+    configure('[[limits]]\nper = "day"\nusd = 0.1')
+    provider.script = Reply("Text.", output_tokens=500)
+    gateway = start("--usd", 5)
+    replies = [gateway.call(run=f"made-up-{number}" if number % 2 else None) for number in range(20)]
+    assert all("per day" in reply.text for reply in replies[-2:])
+    assert Decimal("0.07") < provider.bill == ledger.usd() <= Decimal("0.1")
+
+
+def test_a_runs_spend_outlives_the_gateway_and_a_higher_budget_lets_it_go_on(daily_limit, start, ledger):
+    for steps, status in ((1, 200), (1, 400), (2, 200)):
+        gateway = start("--steps", steps)
+        assert gateway.call(run="r").status_code == status
+        gateway.stop()
+    assert [run.steps for run in ledger.runs()] == [2]
+
+
+def test_a_client_cannot_join_a_run_that_is_not_the_gateways(daily_limit, start, ledger):
+    with runcap.cap(usd=1, key="nightly") as ours:
+        assert start("--usd", 50).call(run="nightly").is_success
+    assert (ours.usd, ledger.runs()[0].limit_nanos) == (0, 10**9)
+
+
+def test_stop_ends_one_run_for_good(daily_limit, start):
+    gateway = start()
+    assert gateway.call(run="a").is_success
+    runcap.stop("a")
+    assert all("stopped on request" in gateway.call(run="a").text for _ in range(3))
+    assert gateway.call(run="b").is_success
+    assert gateway.stop().count("stopped on request") == 1
+
+
+def test_a_loop_is_stopped_unless_loops_are_off(daily_limit, start):
+    assert "Stopped as a loop" in start().call(messages=looping_history()).text
+    assert start("--loops", "off").call(messages=looping_history()).is_success
+
+
+def test_edited_settings_take_effect_at_the_next_request(start, tmp_path):
+    def write(text):
+        (tmp_path / "runcap.toml").write_text(text)
+
+    write('[[limits]]\nper = "day"\ncalls = 1')
+    gateway = start()
+    assert [gateway.call(run="r").status_code for _ in range(2)] == [200, 400]
+    write('[[limits]]\nper = "day"\ncalls = 100')
+    assert gateway.call(run="r").is_success
+    assert "No price is known" in gateway.call(run="r", model="mine").text
+    write('[[limits]]\nper = "day"\ncalls = 100\n[prices.mine]\ninput = 3\noutput = 15')
+    assert gateway.call(run="r", model="mine").is_success
+    for text, why in (("[[limits", "not valid TOML"), ("", "needs a standing limit")):
+        write(text)
+        assert why in gateway.call(run="r").text
+        assert gateway.http.get("/health").status_code == 503
+
+
+def test_open_runs_are_bounded_and_idle_ones_are_ended(daily_limit, ledger, monkeypatch):
+    monkeypatch.setattr(_named, "MAX_OPEN_RUNS", 2)
+
+    def running():
+        return [run.key for run in ledger.runs() if run.status == "running"]
+
+    async def use():
+        runs = _named.NamedRuns(only(), {}, "off", False, print)
+        await runs.take({"x-runcap-run": "busy"})
+        for name in "abca":
+            await runs.give_back(await runs.take({"x-runcap-run": name}), None)
+            assert running() == ["busy", name]
+        await runs.end_idle()
+        assert running() == ["busy", "a"]
+        await runs.end_idle(0)
+        assert running() == ["busy"]
+
+    asyncio.run(use())
+    assert len(ledger.runs()) == 4
+
+
+def test_watching_records_what_it_would_refuse_and_changes_no_request(start, provider, ledger):
+    gateway = start("--watch", "--usd", 0)
+    sent = [gateway.request(api, run="r") for api in MODELS]
+    assert all(gateway.http.send(request).is_success for request in sent)
+    assert [seen.body for seen in provider.requests] == [json.loads(request.content) for request in sent]
+    assert [seen.size for seen in provider.requests] == [len(request.content) for request in sent]
+    assert [call.would_refuse for call in ledger.calls()] == ["usd"] * 3
+    assert ledger.usd() == provider.bill
+
+
+def test_watching_asks_for_usage_and_notes_a_loop(start, provider, ledger):
+    gateway = start("--watch")
+    request = gateway.request("openai-chat", stream=True)
+    assert '"usage":{' not in gateway.http.send(request).text.replace(" ", "")
+    assert provider.requests[0].body == json.loads(request.content) | {
+        "stream_options": {"include_usage": True}
+    }
+    assert gateway.call(messages=looping_history()).is_success
+    assert [(call.basis, call.would_refuse) for call in ledger.calls()] == [
+        ("reported", None),
+        ("reported", "loop"),
+    ]
+
+
+def test_standing_limits_bind_a_watching_gateway(configure, start, provider):
+    configure('[[limits]]\nper = "day"\nusd = 0.1')
+    provider.script = Reply("An essay.", output_tokens=50_000)
+    gateway = start("--watch")
+    assert all("per day" in gateway.call("openai-responses").text for _ in range(3))
+    assert 0 < provider.bill <= Decimal("0.1")
+
+
+def test_exec_can_watch(provider):
+    code = (
+        "import openai\nfor _ in range(3): openai.OpenAI().responses.create(model='gpt-6.1-sol', input='Hi')"
+    )
+    done = cli("exec", "--watch", "--steps", 1, "--seconds", 0, "--", sys.executable, "-c", code)
+    assert done.returncode == 0
+    assert "would have refused 1 call for seconds and 2 calls for steps" in done.stderr
+    assert [request.output_cap for request in provider.requests] == [None] * 3
+
+
+def test_a_watching_cap_refuses_nothing_and_changes_no_request(provider):
+    client = runcap.guard(provider.openai())
+    provider.script = Reply("Text.", output_tokens=500)
+    with runcap.cap(usd=0.012, watch=True) as run:
+        for _ in range(4):
+            client.responses.create(model="gpt-6.1-sol", input="Hi")
+    assert [request.body for request in provider.requests] == [{"model": "gpt-6.1-sol", "input": "Hi"}] * 4
+    assert [call.would_refuse for call in run.calls][::3] == [None, "usd"]
+    assert run.usd == provider.bill > Decimal("0.012")
+
+
+def test_standing_limits_bind_a_watching_cap(configure, provider):
+    configure('[[limits]]\nper = "day"\nusd = 0.1')
+    provider.script = Reply("An essay.", output_tokens=50_000)
+    with runcap.cap(watch=True), pytest.raises(runcap.Stopped, match="per day"):
+        runcap.guard(provider.openai()).responses.create(model="gpt-6.1-sol", input="Hi")
+    assert 0 < provider.bill <= Decimal("0.1")
