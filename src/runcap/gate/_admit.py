@@ -4,20 +4,22 @@ import asyncio
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._settings import Settings, load_settings
-from runcap._status import Reason
+from runcap._status import Basis, Outcome, Reason
 from runcap._text import storable
 from runcap.gate import _refusals
 from runcap.gate._attempt import Attempt
 from runcap.gate._fit import Ask, Need
-from runcap.gate._hold import Claim, hold
+from runcap.gate._hold import Claim, hold, new_call_id
 from runcap.loops import Call, detector
 from runcap.pricing import Pricer, Quote
 from runcap.runs import LiveRun
+from runcap.store import Charge
 from runcap.wire import Api, Conversations, Reply, Request, Turn, Unmetered, Unreadable, Usage, route
 
 WEBSOCKET = "websocket"
@@ -56,6 +58,14 @@ class Terms:
     earlier: Counted | None = None
     """Without it, a resumed history would be quoted by its bytes, at several times its cost."""
     attempt: Attempt | None = None
+    _last: Attempt | None = None
+    _counted_tokens: int = 0
+
+    def counted_tokens(self) -> int:
+        """How much of the next prompt the provider has counted already."""
+        if self._last and self._last.reply and (usage := self._last.reply.usage):
+            self._counted_tokens = usage.input_tokens
+        return self._counted_tokens
 
 
 @dataclass
@@ -91,6 +101,7 @@ async def admit(
     try:
         if terms and (earlier := terms.earlier):
             terms.earlier, usage = None, Usage(earlier.input_tokens, output_tokens=earlier.output_tokens)
+            terms._counted_tokens = earlier.input_tokens
             answered = memory.conversations.read(target.api, earlier.body, target.host, target.path)
             memory.conversations.answered(answered, Reply(whole=True, usage=usage))
         request = memory.conversations.read(target.api, body, target.host, target.path, target.port)
@@ -101,29 +112,37 @@ async def admit(
     if request.unmetered:
         check_unmetered(run.settings, request.unmetered)
         return None
-    quote = memory.pricer.quote(request)
-    if quote.unbounded and run.settings.gate.unbounded == "refuse":
-        raise _refusals.unbounded(quote.unbounded)
-
     would_refuse = Reason.SECONDS if run.is_watched_overdue() else None
     if terms is None and (evidence := _stuck(run, request)):
         if not run.row.watch:
             raise await run.store.do(io, lambda: run.stop(_refusals.looping(evidence)))
         would_refuse = Reason.LOOP
 
-    ask = _ask(run, request, quote, terms)
-    host, model = f"{target.host}:{target.port}", storable(request.model[:200])
-    claim = Claim(ask, target.api.value, host, model, bool(terms and terms.closing), would_refuse)
-    held = await hold(run, io, claim, _patience(run, memory, io))
-    memory.openers[held.call.id] = _caller(io)
-    attempt = Attempt(run, io, request, claim, held, memory.pricer, memory.conversations)
+    def claim() -> Claim:
+        ask = _ask(run, request, memory.pricer.quote(request), terms)
+        host, model = f"{target.host}:{target.port}", storable(request.model[:200])
+        return Claim(ask, target.api.value, host, model, bool(terms and terms.closing), would_refuse)
+
+    call_id = new_call_id()
+    try:
+        held = await hold(run, io, call_id, claim, _patience(run, memory, io))
+        memory.openers[call_id] = _caller(io)
+        attempt = Attempt(run, io, request, held, memory.pricer, memory.conversations)
+    except BaseException as error:
+        if not isinstance(error, Stopped) or error.reason == Reason.STORE:
+            # Cancelled, or the store failed at the commit: the hold may stand, and nothing will be sent.
+            release = partial(run.store.ledger.settle, call_id, Charge(Outcome.UNSENT, Basis.REPORTED))
+            run.store.lease.recover(error, release)
+        raise
     if terms:
-        terms.attempt = attempt
+        terms.attempt = terms._last = attempt
     return attempt
 
 
 def _ask(run: LiveRun, request: Request, quote: Quote, terms: Terms | None) -> Ask:
     gate = run.settings.gate
+    if quote.unbounded and gate.unbounded == "refuse":
+        raise _refusals.unbounded(quote.unbounded)
     if request.output_cap is not None:
         wanted = max(0, min(request.output_cap, _ABSURD_OUTPUT_TOKENS))
     elif request.api == Api.EMBEDDINGS:
@@ -136,6 +155,9 @@ def _ask(run: LiveRun, request: Request, quote: Quote, terms: Terms | None) -> A
     if terms and (cached := terms.cached_tokens):
         # The new text is overstated twice: in this call's hold, and in the closing call's.
         spare_tokens = cached * _CACHE_DISCOUNT + 2 * (request.input_tokens - cached) * _BYTES_DISCOUNT
+    elif terms:
+        # By the closing call, the bytes of the new text will have given way to their count.
+        spare_tokens = max(0, request.input_tokens - terms.counted_tokens()) * _BYTES_DISCOUNT
     return Ask(
         nanos=Need(quote.fixed_nanos, quote.nanos_per_output_token, quote.nanos_per_input_token),
         tokens=Need(quote.input_tokens, request.choices, 1),

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 
 from runcap import alerts, telemetry
 from runcap._errors import Stopped
@@ -9,7 +10,7 @@ from runcap._io import IO
 from runcap._status import Basis, Outcome
 from runcap._text import storable
 from runcap.gate import _refusals
-from runcap.gate._hold import Claim, Hold, breaker_policy, record_stop
+from runcap.gate._hold import Hold, breaker_policy, record_stop
 from runcap.loops import Babble
 from runcap.pricing import Pricer
 from runcap.runs import LiveRun
@@ -34,7 +35,6 @@ class Attempt:
         run: LiveRun,
         io: IO,
         request: Request,
-        claim: Claim,
         hold: Hold,
         pricer: Pricer,
         conversations: Conversations,
@@ -49,7 +49,7 @@ class Attempt:
         """Set once settled, if a reply had begun."""
         self.outcome = Outcome.PENDING
         self._io = io
-        self._claim = claim
+        self._claim = hold.claim
         self._hold = hold
         self._pricer = pricer
         self._conversations = conversations
@@ -59,9 +59,13 @@ class Attempt:
 
     @property
     def body(self) -> bytes:
-        request = self.request
-        gets_default = request.output_cap is None and request.takes_output_cap and not self.run.row.watch
-        return request.body(self._hold.output_tokens if self._hold.lowered_by or gets_default else None)
+        return self.request.body(
+            self._hold.output_tokens if self._hold.lowered_by or self._adds_cap else None
+        )
+
+    @property
+    def _adds_cap(self) -> bool:
+        return self.request.output_cap is None and self.request.takes_output_cap and not self.run.row.watch
 
     def begin(self, status: int, headers: Mapping[str, str]) -> bool:
         """Says whether the reply is a stream. `headers` must match names in any case."""
@@ -89,6 +93,8 @@ class Attempt:
             await self._settle(_outcome_of(self.meter.status, reply), reply)
             if reply.whole:
                 self._conversations.answered(self.request, reply)
+            elif self.meter.status in (400, 422) and self._adds_cap and _is_about_tokens(reply):
+                log.warning(_refusals.added_cap(self.request.model, self._hold.output_tokens))
             if reply.whole and reply.ending == Ending.TRUNCATED and self._hold.lowered_by:
                 raise await self.run.store.do(self._io, lambda: self._cut_short(reply))
         return self.meter.rest()
@@ -154,26 +160,22 @@ class Attempt:
                 telemetry.call_settled(settled.call)
                 alerts.call_settled(run.store, run.settings, settled, health.breaker)
 
+        # If the store fails, the caller still gets the reply that was paid for, and the hold binds meanwhile.
+        run.store.lease.write(write)
         run.in_flight.pop(self.call.id, None)
-        try:
-            write()
-        except Stopped as problem:
-            # The reply is paid for, so the caller still gets it. Its hold binds until the write succeeds.
-            log.warning("A call of run %s could not be settled yet. %s", run.id, problem)
-            run.store.lease.defer(write)
-        except BaseException:  # Ctrl-C, in a process that may live on
-            run.store.lease.defer(write)
-            raise
 
     def _cut_short(self, reply: Reply) -> Stopped:
         run, ceiling = self.run, self._hold.lowered_by
         assert ceiling
         stop = _refusals.cut_short(ceiling, run.id, self._hold.output_tokens, self._claim.ask.wanted)
         stop.partial = reply.body
-        run.store.ledger.at(
-            run.chain, run.labels, (), lambda position: record_stop(position, stop, [ceiling])
-        )
+        record = partial(record_stop, stop=stop, ceilings=[ceiling])
+        run.store.lease.write(lambda: run.store.ledger.at(run.chain, run.labels, (), record))
         return run.announce(stop)
+
+
+def _is_about_tokens(reply: Reply) -> bool:
+    return reply.error is not None and "token" in reply.error.message.lower()
 
 
 def _outcome_of(status: int, reply: Reply) -> Outcome:

@@ -5,21 +5,23 @@ import math
 import random
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from runcap._errors import Stopped
 from runcap._io import IO
-from runcap._status import Basis, Outcome, Reason
+from runcap._status import Reason
 from runcap.gate import _refusals
 from runcap.gate._fit import Ask, Ceiling, Go, Refuse, Wait, ceilings_of, closing_need, fit
 from runcap.runs import LiveRun, stop_of
-from runcap.store import ALL, Allowance, BreakerPolicy, CallRow, Charge, Position
+from runcap.store import ALL, Allowance, BreakerPolicy, CallRow, Position
 
 CLOSABLE = frozenset({Reason.USD, Reason.STEPS, Reason.TOKENS, Reason.SECONDS, Reason.LOOP, Reason.CALLS})
 """The stops after which an `Agent` is still admitted its closing call."""
 
 _LONGEST_NAP_SECONDS = 0.25
+_collected_at = 0.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Claim:
 
 
 class Hold(NamedTuple):
+    claim: Claim
     call: CallRow
     output_tokens: int
     lowered_by: Ceiling | None
@@ -49,34 +52,49 @@ def breaker_policy(run: LiveRun) -> BreakerPolicy:
     return BreakerPolicy(run.settings.breaker.failures, run.settings.breaker.seconds)
 
 
-async def hold(run: LiveRun, io: IO, claim: Claim, wait_seconds: float) -> Hold:
-    """Hold the most that the attempt can cost, or raise `Stopped`."""
-    call_id = f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"
-    began, nap, collected = time.monotonic(), 0.004, False
+def new_call_id() -> str:
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"
+
+
+async def hold(run: LiveRun, io: IO, call_id: str, quote: Callable[[], Claim], wait_seconds: float) -> Hold:
+    """Hold the most that the attempt can cost, or raise `Stopped`.
+
+    Each try is quoted anew, since the calls that it waited for may have shown a dearer tier.
+    """
+    began, nap = time.monotonic(), 0.004
     while True:
         waited = time.monotonic() - began
         if (left := run.seconds_left()) is not None and left <= 0:
             raise await run.store.do(io, lambda: run.stop(run.out_of_time()))
-        answer = await _try(run, io, claim, call_id, patient=waited < wait_seconds)
+        answer = await _try(run, io, quote, call_id, patient=waited < wait_seconds)
         if isinstance(answer, Hold):
             return answer
         if isinstance(answer, Stopped):
             raise answer
         if waited >= wait_seconds:
             raise _refusals.crowded(answer.ceiling, run.id, waited)
-        if waited > 1 and not collected and not io.is_async:
-            collected = True
-            gc.collect()  # a stream that was dropped unread keeps its hold until it is collected
+        if waited > 1:
+            _collect_once_since(began)
         await io.sleep(nap * random.uniform(0.5, 1.5))
         nap = min(nap * 2, _LONGEST_NAP_SECONDS)
 
 
-async def _try(run: LiveRun, io: IO, claim: Claim, call_id: str, patient: bool) -> Hold | Wait | Stopped:
+def _collect_once_since(began: float) -> None:
+    """A stream that was dropped unread keeps its hold until it is collected. One pass serves all who wait."""
+    global _collected_at
+    if _collected_at < began:
+        _collected_at = time.monotonic()
+        gc.collect()
+
+
+async def _try(
+    run: LiveRun, io: IO, quote: Callable[[], Claim], call_id: str, patient: bool
+) -> Hold | Wait | Stopped:
     store = run.store
 
     def attempt() -> Hold | Wait | Stopped:
         store.lease.reap()
-        owner = run.owner()
+        owner, claim = run.owner(), quote()
         answer = store.ledger.at(
             run.chain,
             run.labels,
@@ -85,12 +103,7 @@ async def _try(run: LiveRun, io: IO, claim: Claim, call_id: str, patient: bool) 
         )
         return run.announce(answer) if isinstance(answer, Stopped) else answer
 
-    try:
-        return await store.do(io, attempt)
-    except BaseException:
-        # Cancelled, or the store failed at the commit: the hold may stand, and nothing will be sent.
-        store.lease.defer(lambda: store.ledger.settle(call_id, Charge(Outcome.UNSENT, Basis.REPORTED)))
-        raise
+    return await store.do(io, attempt)
 
 
 def _decide(
@@ -141,7 +154,7 @@ def _decide(
     )
     position.hold(call, _reserve(ask, ceilings) if ask.sets_aside else None)
     probe = not own.watch and position.let_through(breaker, breaker_policy(run))
-    return Hold(call, output, answer.lowered_by, probe)
+    return Hold(claim, call, output, answer.lowered_by, probe)
 
 
 def _fitted(ask: Ask, position: Position, patient: bool) -> tuple[Ask, list[Ceiling], Go | Wait | Refuse]:

@@ -77,8 +77,17 @@ def unbounded(why: str) -> Stopped:
     )
 
 
+def added_cap(model: str, output_cap: int) -> str:
+    return (
+        f"{model} rejected a request to which runcap had added an output cap of {output_cap:,} tokens. If"
+        " the model allows less, give the request a cap, or lower default_output_tokens under [gate]."
+    )
+
+
 def looping(evidence: str) -> Stopped:
-    message = f'Stopped as a loop. {evidence} If this is sound work, run it with loops="off".'
+    message = (
+        f'Stopped as a loop. {evidence} If this is sound work, turn loops off: loops="off", or --loops off.'
+    )
     return Stopped(message, Reason.LOOP)
 
 

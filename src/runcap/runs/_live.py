@@ -96,19 +96,19 @@ class LiveRun:
         return stop
 
     def end(self, ending: Ending) -> None:
-        for charge in list(self.in_flight.values()):
-            charge()
         active_seconds = time.monotonic() - self._began
 
         def write() -> None:
+            for charge in list(self.in_flight.values()):
+                charge()
             self.row = self.store.runs.end(self.id, self.epoch, ending, active_seconds)
             telemetry.run_ended(self.row)
 
         self._write(write)
 
     def _write(self, write: Callable[[], None]) -> None:
-        try:
+        def in_turn() -> None:
             self.store.lease.catch_up()
             write()
-        except Stopped:
-            self.store.lease.defer(write)
+
+        self.store.lease.write(in_turn)

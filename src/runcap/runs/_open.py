@@ -71,8 +71,9 @@ def surroundings(parent: LiveRun | None) -> tuple[Store, Settings]:
 
 async def with_store(io: IO, parent: LiveRun | None, call: Callable[[], T]) -> T:
     """Like `Store.do`, for a call that may be the one to open the store."""
-    remote = parent.store.database.remote if parent else is_postgres(store_location())
-    return await io.blocking(call) if remote else call()
+    if not io.is_async or (parent is None and is_postgres(store_location())):
+        return await io.blocking(call)
+    return await (parent.store if parent else open_store()).do(io, call)
 
 
 async def _taking(io: IO, parent: LiveRun | None, take: Callable[[], LiveRun]) -> LiveRun:

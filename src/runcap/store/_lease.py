@@ -12,6 +12,7 @@ import secrets
 import socket
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from runcap._errors import Stopped
 from runcap._status import Basis, Outcome
+from runcap.store import _fork
 from runcap.store._database import Database
 from runcap.store._ledger import Charge, Ledger
 from runcap.store._runs import orphan
@@ -41,7 +43,8 @@ def _machine() -> str:
 
 
 def _is_alive(pid: int) -> bool:
-    import psutil
+    with _fork.importing:
+        import psutil
 
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -64,7 +67,7 @@ class Lease:
         self._reap_at = 0.0
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
-        self._catching_up = threading.Lock()
+        self._is_catching_up = False
         self._closed = threading.Event()
         self._deferred: deque[Callable[[], object]] = deque()
 
@@ -74,26 +77,58 @@ class Lease:
             self._renew(seconds)
         with self._starting:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._keep, name="runcap-lease", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._keep, name="runcap-lease", daemon=True)
                 atexit.register(self.close)
+                thread.start()
+                self._thread = thread
         return self._owner
 
     def defer(self, write: Callable[[], object]) -> None:
         """Make a write as soon as the store takes it. Takes no lock, so a finalizer may call it."""
         self._deferred.append(write)
 
+    def recover(self, error: BaseException, write: Callable[[], object]) -> None:
+        """Defer a write that this error has cut off."""
+        self.defer(write)
+        if not isinstance(error, Exception):
+            # Ctrl-C can strike at the very edge of a `with`. Its transaction then stays open, and the
+            # store locked, for as long as the traceback refers to it: in a notebook, for good.
+            traceback.clear_frames(error.__traceback__)
+
+    def write(self, write: Callable[[], object]) -> None:
+        """Make a write that is safe to repeat: now, or else as soon as the store takes it."""
+        try:
+            write()
+        except Stopped as problem:
+            log.warning("A write to the ledger is put off. %s", problem)
+            self.defer(write)
+        except BaseException as error:  # Ctrl-C, in a process that may live on
+            self.recover(error, write)
+            raise
+
     def catch_up(self) -> None:
         if not self._deferred:
             return
-        with self._catching_up:
-            for _ in range(len(self._deferred)):
-                write = self._deferred.popleft()
-                try:
-                    write()
-                except Stopped:
-                    self._deferred.append(write)
-                    return
+        with _fork.catching_up:
+            if self._is_catching_up:  # a deferred write has called us
+                return
+            try:
+                self._is_catching_up = True
+                self._write_deferred()
+            finally:
+                self._is_catching_up = False
+
+    def _write_deferred(self) -> None:
+        """A write leaves the queue only once it is made, so Ctrl-C loses none."""
+        for _ in range(len(self._deferred)):
+            try:
+                self._deferred[0]()
+            except Stopped:
+                self._deferred.rotate(-1)
+                return
+            except Exception:
+                log.exception("A write to the ledger failed, and is given up.")
+            self._deferred.popleft()
 
     def reap(self, *, force: bool = False) -> None:
         """Charge the holds of dead processes and end their runs. Unless forced, once a tick."""

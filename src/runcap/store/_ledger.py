@@ -18,7 +18,7 @@ from runcap.store import _breakers, _usage
 from runcap.store._breakers import Policy
 from runcap.store._database import Database, Transaction, marks
 from runcap.store._rows import SELECT_CALLS, SELECT_RUNS, CallRow, RunRow, insert
-from runcap.store._runs import lock_runs, put_stop, revive
+from runcap.store._runs import lift_stops, lock_runs, put_stop, revive
 from runcap.store._usage import PERIODS_LOCK, Allowance, Totals, Uncounted
 
 T = TypeVar("T")
@@ -240,12 +240,13 @@ class Ledger:
     def reset(self) -> list[str]:
         """Clear every latch and breaker, and name those that were refusing calls. Spend stays."""
         with self._database.transaction() as tx:
-            names = tx.rows(
-                "SELECT name FROM latches UNION ALL SELECT name FROM breakers WHERE open_until > 0"
-            )
+            tx.lock(PERIODS_LOCK)  # so that no call is stopped by a latch while it is cleared
+            latches = [name for (name,) in tx.rows("SELECT name FROM latches")]
+            breakers = [name for (name,) in tx.rows("SELECT name FROM breakers WHERE open_until > 0")]
+            lift_stops(tx, lambda name: name != ALL and name in latches)
             tx.run("DELETE FROM latches")
             tx.run("DELETE FROM breakers")
-            return [name for (name,) in names]
+            return latches + breakers
 
 
 def _charged(call: CallRow, charge: Charge, run: RunRow, now: float) -> CallRow:

@@ -1,6 +1,6 @@
 """A run's life in the ledger: opened, stopped, ended, orphaned and taken up again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from runcap._errors import AlreadyRunning, KeyConflict, Stopped, UsageError
@@ -20,6 +20,7 @@ _RUNNING = {"status": Status.RUNNING.value, "interrupted": 0} | dict.fromkeys(
     ("ended", "reason", "scope", "message")
 )
 _INSERT = insert(RunRow, "runs")
+_LIFT = "UPDATE runs SET stop_reason = NULL, stop_scope = NULL, stop_message = NULL WHERE id = ?"
 
 
 class Ending(NamedTuple):
@@ -59,6 +60,15 @@ def put_stop(tx: Transaction, run_id: str, reason: str, scope: str, message: str
     first = "" if reason == Reason.CANCELLED else " AND stop_reason IS NULL"
     sql = f"UPDATE runs SET stop_reason = ?, stop_scope = ?, stop_message = ? WHERE id = ?{first}"
     tx.run(sql, (str(reason), scope, storable(message), run_id))
+
+
+def lift_stops(tx: Transaction, is_lifted: Callable[[str], bool]) -> None:
+    """Let the open caps that these standing limits had stopped go on: one may enclose a whole service."""
+    sql = "SELECT id, stop_scope FROM runs WHERE owner IS NOT NULL AND kind = 'cap' AND stop_scope <> 'run'"
+    for run_id, scope in tx.rows(f"{sql} ORDER BY id FOR UPDATE"):
+        kind, _, name = scope.partition(":")
+        if kind == "limit" and is_lifted(name):
+            tx.run(_LIFT, (run_id,))
 
 
 def check_epoch(run_id: str, stored: int | None, ours: int) -> None:

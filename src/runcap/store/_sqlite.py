@@ -9,10 +9,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from runcap._errors import Stopped
+from runcap.store import _fork
 from runcap.store._database import Row, Transaction, Values, unusable
 from runcap.store._schema import MIGRATIONS, pending_statements
 
 BUSY_SECONDS = 10
+TURN_SECONDS = 0.05
+"""A thread waits for the file only this long at a time, so that the waits of many do not add up."""
+_BUSY_MEMORY_SECONDS = 1
 APPLICATION_ID = int.from_bytes(b"rcap")
 
 _FIXES = {
@@ -24,9 +28,6 @@ _FIXES = {
 }
 _ANY_FIX = "Make it writable, or set RUNCAP_STORE to another file."
 
-# Closing a connection in a forked child would drop the locks of the child's own one.
-_inherited: list[sqlite3.Connection] = []
-
 
 class SQLite:
     """One connection per process, which its threads take in turns. Writers take the file in turns too."""
@@ -36,25 +37,29 @@ class SQLite:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._path = path
-        self._pid = os.getpid()
+        self._connection: sqlite3.Connection | None = None
         self._lock = threading.RLock()
+        self._busy_until = 0.0
         with self._errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
                 path.touch(mode=0o600)  # transcripts are private
             self._inode = path.stat().st_ino
-            self._connection = self._connect()
+            _fork.databases.add(self)
             self._migrate()
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        uri = f"{self._path.absolute().as_uri()}?mode=rw"  # a store that was deleted is not made anew here
+        connection = sqlite3.connect(
+            uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
         connection.execute("PRAGMA synchronous = NORMAL")
         return connection
 
     def _migrate(self) -> None:
         if not self._pending():
             return
-        self._use_wal()
+        self.rows("PRAGMA journal_mode = WAL")
         with self.transaction() as tx:
             # Asked again under the lock: another process may have been first.
             for statement in self._pending():
@@ -70,17 +75,13 @@ class SQLite:
             raise unusable(self.name, "it is another program's database", "Set RUNCAP_STORE to another file.")
         return pending_statements(self.name, version)
 
-    def _use_wal(self) -> None:
-        """SQLite does not wait for a busy file while it changes the journal mode, so we do."""
-        give_up = time.monotonic() + BUSY_SECONDS
-        while True:
-            try:
-                self._connection.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise
-                time.sleep(0.01)
+    def _waits_on(self, error: sqlite3.OperationalError, began: float) -> bool:
+        """Whether the file was only busy, and is worth another try."""
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+            return False
+        self._busy_until = time.monotonic() + _BUSY_MEMORY_SECONDS
+        time.sleep(0.001)  # SQLite itself does not wait while it changes the journal mode
+        return time.monotonic() - began < BUSY_SECONDS
 
     def _refusal(self, error: Exception) -> Stopped:
         code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
@@ -94,31 +95,70 @@ class SQLite:
             raise self._refusal(error) from error
 
     def _own(self) -> sqlite3.Connection:
-        if self._pid != os.getpid():
-            _inherited.append(self._connection)
-            self._pid, self._lock, self._connection = os.getpid(), threading.RLock(), self._connect()
+        """Call it under the lock."""
+        if self._connection is None:
+            connection = self._connect()
+            connection.execute(f"PRAGMA busy_timeout = {TURN_SECONDS * 1000:.0f}")
+            self._connection = connection
         return self._connection
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        """A child that inherits a connection believes that it holds its parent's file locks."""
+        with self._lock:
+            if self._connection and not self._connection.in_transaction:
+                self._connection.close()
+                self._connection = None
+            yield
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         if self.is_gone():
             raise unusable(self.name, "it was deleted or replaced while in use", "Start the work again.")
+        began = time.monotonic()
         try:
-            connection = self._own()
-            with self._lock:
-                if connection.in_transaction:  # a finalizer or a signal handler, in the middle of ours
-                    raise sqlite3.OperationalError("a transaction is open")
-                with connection:  # around BEGIN too, so that Ctrl-C cannot leave the file locked
-                    connection.execute("BEGIN IMMEDIATE")
-                    yield _Transaction(connection, self.now())
+            while True:
+                with self._lock:
+                    connection = self._own()
+                    if connection.in_transaction:  # a finalizer or a signal handler, in the middle of ours
+                        raise sqlite3.OperationalError("a transaction is open")
+                    with connection:  # around BEGIN too, so that Ctrl-C cannot leave the file locked
+                        try:
+                            connection.execute("BEGIN IMMEDIATE")
+                        except sqlite3.OperationalError as error:
+                            if self._waits_on(error, began):
+                                continue
+                            raise
+                        yield _Transaction(connection, self.now())
+                        return
         except sqlite3.Error as error:
             raise self._refusal(error) from error
 
     def rows(self, sql: str, values: Values = ()) -> list[Row]:
+        began = time.monotonic()
         with self._errors():
-            connection = self._own()
+            while True:
+                try:
+                    with self._lock:
+                        return self._own().execute(sql, values).fetchall()
+                except sqlite3.OperationalError as error:
+                    if not self._waits_on(error, began):
+                        raise
+
+    def is_busy(self) -> bool:
+        """Tries the write lock, unless it was found taken a moment ago."""
+        if time.monotonic() < self._busy_until:
+            return True
+        try:
             with self._lock:
-                return connection.execute(sql, values).fetchall()
+                connection = self._own()
+                if not connection.in_transaction:
+                    with connection:
+                        connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.Error:
+            self._busy_until = time.monotonic() + _BUSY_MEMORY_SECONDS
+            return True
+        return False
 
     def stream(self, sql: str, values: Values = ()) -> Iterator[Row]:
         with self._errors(), closing(self._connect()) as connection:
@@ -134,9 +174,10 @@ class SQLite:
             return True
 
     def close(self) -> None:
-        connection = self._own()
         with self._lock:
-            connection.close()
+            _fork.databases.discard(self)
+            if self._connection:
+                self._connection.close()
 
 
 class _Transaction:

@@ -16,6 +16,7 @@ import tzlocal
 from runcap._settings import Limit
 from runcap._status import Outcome
 from runcap.store._database import Database, Transaction
+from runcap.store._runs import lift_stops
 
 PERIODS_LOCK = "periods"
 """Shared by whatever changes a call; exclusive while a period's first totals are summed."""
@@ -44,7 +45,11 @@ class Allowance(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.limit.per}:{self.limit.each}={self.value}" if self.limit.each else self.limit.per
+        return _name_of(self.limit) + (f"={self.value}" if self.limit.each else "")
+
+
+def _name_of(limit: Limit) -> str:
+    return f"{limit.per}:{limit.each}" if limit.each else limit.per
 
 
 class Uncounted(Exception):
@@ -78,7 +83,10 @@ def counted_periods(tx: Transaction, time: float) -> list[Period]:
 def start_counting(database: Database, limits: Iterable[Limit]) -> None:
     with database.transaction() as tx:
         tx.lock(PERIODS_LOCK)
-        for period in {period_of(limit, tx.now) for limit in limits} - {*counted_periods(tx, tx.now)}:
+        counted = counted_periods(tx, tx.now)
+        begun = [limit for limit in limits if period_of(limit, tx.now) not in counted]
+        lift_stops(tx, lambda name: any(name.partition("=")[0] == _name_of(limit) for limit in begun))
+        for period in {period_of(limit, tx.now) for limit in begun}:
             tx.run("INSERT INTO periods VALUES (?, ?, ?)", period)
             for labels, *totals in tx.rows(
                 "SELECT labels, sum(nanos), sum(CASE WHEN owner IS NULL THEN 0 ELSE held_nanos END), count(*)"

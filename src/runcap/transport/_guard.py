@@ -1,7 +1,8 @@
 """Hooking a client. The SDKs offer no hook that sees proxies and mounts, so this reaches into httpx2's."""
 
 import copy
-from typing import Any, NoReturn, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar, cast
 
 import httpx2
 
@@ -24,7 +25,8 @@ def guard(client: Client) -> Client:
     http = http_client_of(client)
     if not isinstance(http._transport, Guarded):
         _wrap(http, None)
-    _bar_websockets(client)
+    if client is not http:
+        _hook_sdk(client, cast(Guarded, http._transport).pin)
     return client
 
 
@@ -34,9 +36,11 @@ def pinned(client: Client, pin: Pin, **options: Any) -> Client:
     http: Any = copy.copy(original)
     http._runcap_original = original  # the SDKs close an HTTP client when it is collected
     _wrap(http, pin)
-    twin: Any = http if client is original else client.with_options(http_client=http, **options)  # type: ignore[attr-defined]
-    _bar_websockets(twin)
-    return twin  # type: ignore[no-any-return]
+    if client is original:
+        return http  # type: ignore[no-any-return]
+    twin: Client = type(client).with_options(client, http_client=http, **options)  # type: ignore[attr-defined]
+    _hook_sdk(twin, pin)
+    return twin
 
 
 def http_client_of(client: object) -> httpx2.Client | httpx2.AsyncClient:
@@ -55,6 +59,22 @@ def _wrap(http: Any, pin: Pin | None) -> None:
     kind = AsyncTransport if isinstance(http, httpx2.AsyncClient) else SyncTransport
     http._mounts = {pattern: inner and kind(inner, pin) for pattern, inner in http._mounts.items()}
     http._transport = kind(http._transport, pin)
+
+
+def _hook_sdk(client: Any, pin: Pin | None) -> None:
+    """Close the two ways around an SDK client's transport: a copy with another one, and WebSockets."""
+    client.copy = client.with_options = partial(_guarded_copy, client, pin)
+    _bar_websockets(client)
+
+
+def _guarded_copy(client: Any, pin: Pin | None, **options: Any) -> Any:
+    twin = type(client).copy(client, **options)
+    if twin._client is not client._client:
+        return pinned(twin, pin) if pin else guard(twin)
+    twin.copy = twin.with_options = partial(_guarded_copy, twin, pin)
+    if options.get("websocket_base_url"):
+        _bar_websockets(twin)
+    return twin
 
 
 def _bar_websockets(client: Any) -> None:

@@ -23,14 +23,14 @@ def api_for(model: str) -> Api:
     return Api.RESPONSES if is_openai(model) and not chat_only else Api.CHAT
 
 
-def error_body(api: Api, message: str, code: str) -> bytes:
+def error_body(api: Api, message: str, code: str, *, is_stop: bool = False) -> bytes:
     """The body of a 400, as that provider would write it."""
-    return dump(_error(api, message, code))
+    return dump(_error(api, message, code, is_stop))
 
 
-def error_event(api: Api, message: str, code: str) -> bytes:
+def error_event(api: Api, message: str, code: str, *, is_stop: bool = False) -> bytes:
     """An event that makes that provider's SDK raise."""
-    error = _error(api, message, code)
+    error = _error(api, message, code, is_stop)
     if api is Api.RESPONSES:
         # The documented event is flat, but the SDK raises only for a nested error.
         error |= {"type": "error", "code": code, "message": message, "param": None, "sequence_number": 0}
@@ -38,8 +38,10 @@ def error_event(api: Api, message: str, code: str) -> bytes:
     return name + b"data: " + dump(error) + b"\n\n"
 
 
-def _error(api: Api, message: str, code: str) -> Json:
-    error = {"type": "invalid_request_error", "message": message}
+def _error(api: Api, message: str, code: str, is_stop: bool) -> Json:
+    # Claude Code sends an "invalid" request again and again, each time with fewer options.
+    kind = "billing_error" if is_stop and api is Api.ANTHROPIC else "invalid_request_error"
+    error = {"type": kind, "message": message}
     if api is Api.ANTHROPIC:
         return {"type": "error", "error": error | {"details": {"error_code": code}}}
     return {"error": {**error, "param": None, "code": code}}

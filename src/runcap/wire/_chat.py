@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from runcap._text import parse_arguments
 from runcap.wire._dialect import (
     NO_REPLY,
     NO_RESULT,
@@ -24,7 +25,6 @@ from runcap.wire._json import (
     count_at,
     dump,
     dump_text,
-    parse_arguments,
 )
 from runcap.wire._request import cap_field
 from runcap.wire._schemas import openai_format

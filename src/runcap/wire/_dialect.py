@@ -6,7 +6,8 @@ from decimal import Decimal
 from typing import Any, ClassVar
 
 from runcap._money import MAX_USD
-from runcap.wire._json import Json, as_dict, parse_arguments
+from runcap._text import parse_arguments
+from runcap.wire._json import Json, as_dict
 from runcap.wire._steps import Event, Pending, Returned, Said, follow
 from runcap.wire._values import Reply, ToolAnswer, ToolCall, ToolSpec, ToolStep, Turn
 

@@ -44,18 +44,6 @@ def dump(value: object) -> bytes:
     return _encoder.encode(value).encode(errors="backslashreplace")
 
 
-def _not_json(constant: str) -> None:
-    raise ValueError(constant)
-
-
-def parse_arguments(text: str) -> object:
-    """A tool call's arguments, or the text itself if it is not JSON."""
-    try:
-        return json.loads(text, parse_constant=_not_json)
-    except (ValueError, RecursionError):
-        return text
-
-
 def parse_object(data: bytes | bytearray) -> Json | None:
     try:
         value = json.loads(data.decode("utf-8-sig", "replace"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from runcap._text import parse_arguments
 from runcap.wire._dialect import (
     NO_REPLY,
     NO_RESULT,
@@ -14,7 +15,7 @@ from runcap.wire._dialect import (
     safe_arguments,
 )
 from runcap.wire._failures import failure
-from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text, parse_arguments
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text
 from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._schemas import openai_format
 from runcap.wire._steps import Event, Heard, Returned, Said, content_text
