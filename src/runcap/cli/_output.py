@@ -11,7 +11,6 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from runcap._text import counted as counted
 from runcap._text import printable
 
 EXIT_FAILED = 1
@@ -60,7 +59,6 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            text = self.format(record).replace("\n", "\n  ")
-            say(text if hasattr(record, "alert") else f"runcap: {text}")  # an alert has its own heading
+            say("runcap: " + self.format(record).replace("\n", "\n  "))
         except Exception:
             self.handleError(record)

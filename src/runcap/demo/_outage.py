@@ -117,7 +117,7 @@ def main() -> None:
     nights = {"unguarded": unguarded(), "runcap.guard": guarded(), "runcap.Agent": as_agent()}
     heading(f"The bill, at the prices of {MODEL}")
     rows = [
-        (name, f"{night.calls:,}", Text(f"${night.bill:.2f}", f"bold {colour}"), night.outcome)
+        (name, f"{night.calls:,}", Text(f"${night.bill:.3f}", f"bold {colour}"), night.outcome)
         for (name, night), colour in zip(nights.items(), ("red", "green", "green"), strict=True)
     ]
     table(("", "calls", "bill", "outcome"), rows, right=("calls", "bill"))
