@@ -1,6 +1,7 @@
 """`runcap submit`, `runcap worker` and `runcap dead`."""
 
 import json
+import logging
 import os
 import signal
 import threading
@@ -17,6 +18,7 @@ from runcap._settings import load_settings
 from runcap._text import counted, printable
 from runcap.cli._options import Json, Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
 from runcap.cli._output import EXIT_FAILED, print_json, print_table, say
+from runcap.cli._store import current_store
 from runcap.store import Store, open_store
 from runcap.store._jobs import DeadLetter, dead_letters
 
@@ -75,6 +77,10 @@ def worker(
         with lock:
             say(f"{datetime.now():%H:%M:%S}  {printable(line)}")
 
+    # Its own lines say as much.
+    logging.getLogger("runcap.alerts").addFilter(
+        lambda record: getattr(record, "alert", {}).get("kind") != "dead_letter"
+    )
     running = Worker(concurrency, drain=drain, say=tell)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: running.stop())
@@ -94,7 +100,7 @@ def list_dead(context: typer.Context, as_json: Json = False) -> None:
     """List the jobs that did not complete, with their reasons, spend and partial work."""
     if context.invoked_subcommand:
         return
-    store = open_store()
+    store = current_store()
     letters = dead_letters(store.database)
     if as_json:
         for letter in letters:
@@ -120,7 +126,7 @@ def retry(
     limits = limits_of(usd, steps, tokens, seconds)
     if limits.get("seconds", 0) is None:
         raise UsageError("A job needs a time limit, so --seconds cannot be none. Give a number.")
-    store = open_store()
+    store = current_store()
     for letter in _chosen(store, names or [], every):
         store.jobs.retry(letter, limits)
         print(printable(f"Queued {letter.key} again. A worker will resume it."))
@@ -131,7 +137,7 @@ def retry(
 @dead.command()
 def drop(names: Names = None, every: All = False) -> None:
     """Take a dead letter off the list. Its run and its spend stay in the ledger, and its key stays used."""
-    store = open_store()
+    store = current_store()
     for letter in _chosen(store, names or [], every):
         store.jobs.drop(letter)
         print(printable(f"Dropped {letter.key}"))

@@ -95,7 +95,7 @@ class Slot:
 
     @property
     def is_ready(self) -> bool:
-        return self._is_reusable and not self._pipe.poll()
+        return self._is_reusable and not self._pipe.closed and not self._pipe.poll()
 
     def run(self, store: Store, job: JobRow, stopping: threading.Event) -> Report:
         self._is_reusable = False

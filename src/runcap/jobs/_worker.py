@@ -90,52 +90,55 @@ class Worker:
 
     def _receive(self, job_id: str, deliveries: int) -> None:
         """Start the job, and return once there is room for the next."""
-        me = threading.current_thread()
-        self._attending.add(me)
+        if self._closed.is_set():
+            return
+        self._room.acquire()
         try:
-            if not self._stopping.is_set() and (
-                job := self._persist(lambda: self._claim(job_id, deliveries))
-            ):
-                self._room.acquire()
-                attendant = threading.Thread(target=self._attend, args=(job,), daemon=True)
-                self._attending.add(attendant)
-                attendant.start()
-        finally:
-            self._attending.discard(me)
+            slot = self._free_slot()  # before the claim, since the first one takes seconds
+        except Exception as error:
+            self._fail(error)
+        else:
+            claimed = threading.Event()
+            arguments = slot, job_id, deliveries, claimed
+            attendant = threading.Thread(target=self._attend, args=arguments, daemon=True)
+            self._attending.add(attendant)
+            attendant.start()
+            claimed.wait(_STOP_SECONDS)  # a delivery that ends with its job still waiting is made again
         while not self._closed.is_set():
-            if self._stopping.is_set():
+            if self._is_asked_to_stop:
                 self._closed.wait(SWEEP_SECONDS)
             elif self._room.acquire(timeout=_NAP_SECONDS * 5):
                 self._room.release()
                 return
 
+    def _attend(self, slot: Slot, job_id: str, deliveries: int, claimed: threading.Event) -> None:
+        try:
+            job = self._persist(lambda: self._claim(job_id, deliveries))
+            claimed.set()
+            if job:
+                report = slot.run(self._store, job, self._stopping)
+                if not slot.is_ready:
+                    slot.close(hurry=self._stopping.is_set())
+                self._persist(lambda: self._settle(job, report))
+        except BaseException as error:
+            self._fail(error)  # the job is taken over when our lease ends
+        finally:
+            if slot.is_ready and not self._stopping.is_set():
+                self._idle.append(slot)
+            else:
+                slot.close(hurry=True)
+            self._room.release()
+            self._attending.discard(threading.current_thread())
+
     def _claim(self, job_id: str, deliveries: int) -> JobRow | None:
+        if self._is_asked_to_stop:
+            return None
         jobs = self._store.jobs
         job = jobs.claim(job_id, deliveries, self._owner())
         if job and _pauses.binding(jobs.pauses(), job):
             jobs.release(job, JobState.WAITING)
             return None
         return job
-
-    def _attend(self, job: JobRow) -> None:
-        slot = None
-        try:
-            slot = self._free_slot()
-            report = (
-                Report(Kind.RAN) if self._stopping.is_set() else slot.run(self._store, job, self._stopping)
-            )
-            if not slot.is_ready:
-                slot.close(hurry=self._stopping.is_set())
-            self._persist(lambda: self._settle(job, report))
-        except BaseException as error:
-            self._fail(error)  # the job is taken over when our lease ends
-        finally:
-            if slot and slot.is_ready and not self._stopping.is_set():
-                self._idle.append(slot)
-            elif slot:
-                slot.close(hurry=True)
-            self._room.release()
-            self._attending.discard(threading.current_thread())
 
     def _free_slot(self) -> Slot:
         with suppress(IndexError):

@@ -1,0 +1,123 @@
+"""How many calls a second the ledger can hold and settle against one shared cap.
+
+    python benchmarks/ledger.py [--seconds 5] [--url postgresql://...]
+
+Each process has a run of its own under one daily limit, and goes through the gate with no HTTP. The
+PostgreSQL server is a throwaway one that writes through to the disk. A relay that delays each request
+stands in for a network. With --url, only that server is measured: give it an empty database, since
+the calls stay in its ledger.
+"""
+
+import argparse
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from runcap._budget import only
+from runcap._io import SYNC, finish
+from runcap._status import Basis, Outcome
+from runcap.gate._fit import Ask, Need
+from runcap.gate._hold import Claim, breaker_policy, hold
+from runcap.runs import Plan, ending_for, open_run
+from runcap.store import Charge, Health
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from postgres_server import PostgresServer
+
+DELAY_SECONDS = 0.001
+ONE_CAP = '[[limits]]\nper = "day"\nusd = 1000\n'
+CAP_EACH = f'{ONE_CAP}each = "user"\n'
+
+
+def calls_a_second(environment, seconds, start, results):
+    os.environ.update(environment)
+    run = finish(open_run(SYNC, Plan("cap", only(usd=1000), labels={"user": os.getpid()})))
+    claim = Claim(Ask(Need(1000, 10), Need(100, 1), 1000, 256), "anthropic-messages", "localhost", "model")
+    health = Health(claim.breaker, breaker_policy(run), True, False)
+
+    def call():
+        held = finish(hold(run, SYNC, claim, 60))
+        assert run.store.ledger.settle(held.call.id, Charge(Outcome.OK, Basis.REPORTED, 2000), health)
+
+    call()
+    start.wait(120)
+    began, calls = time.monotonic(), 0
+    while time.monotonic() < began + seconds:
+        call()
+        calls += 1
+    results.put(calls / (time.monotonic() - began))
+    run.end(ending_for(None))
+
+
+def measure(store, settings, processes, seconds):
+    context = multiprocessing.get_context("spawn")
+    start, results = context.Barrier(processes), context.Queue()
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "runcap.toml")
+        config.write_text(settings)
+        store = store or str(Path(folder, "runcap.db"))
+        environment = {"RUNCAP_STORE": store, "RUNCAP_CONFIG": str(config), "XDG_CONFIG_HOME": folder}
+        arguments = (environment, seconds, start, results)
+        children = [context.Process(target=calls_a_second, args=arguments) for _ in range(processes)]
+        for child in children:
+            child.start()
+        rate = sum(results.get(timeout=seconds + 180) for _ in children)
+        for child in children:
+            child.join()
+    return rate
+
+
+def slow_relay(listener, port):
+    def copy(source, target, delay):
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(65536):
+                if delay:
+                    time.sleep(delay)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    with suppress(OSError):
+        while client := listener.accept()[0]:
+            server = socket.create_connection(("127.0.0.1", port))
+            for way in ((client, server, DELAY_SECONDS), (server, client, 0)):
+                threading.Thread(target=copy, args=way, daemon=True).start()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--url")
+    options = parser.parse_args()
+
+    def row(name, store, settings=ONE_CAP):
+        rates = [measure(store, settings, processes, options.seconds) for processes in (1, 4)]
+        print(f"| {name} | {rates[0]:,.0f} | {rates[1]:,.0f} |", flush=True)
+
+    print(f"Calls a second, on {os.cpu_count()} cores with a load of {os.getloadavg()[0]:.1f} before:")
+    print("| Store | 1 process | 4 processes |\n|---|--:|--:|")
+    if options.url:
+        row("Your server", options.url)
+        return
+    row("SQLite", None)
+    with ExitStack() as stack:
+        server = stack.enter_context(PostgresServer(durable=True))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        threading.Thread(target=slow_relay, args=(listener, server.port), daemon=True).start()
+
+        def database(port):
+            return stack.enter_context(server.database()).replace(f":{server.port}/", f":{port}/")
+
+        row("PostgreSQL, same machine", database(server.port))
+        row("PostgreSQL, 1 ms away", database(listener.getsockname()[1]))
+        row("PostgreSQL, 1 ms away, a cap for each process", database(listener.getsockname()[1]), CAP_EACH)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,249 @@
+import json
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support import json_lines, wait_until
+
+import runcap
+from runcap.jobs import checked_task, submit, submit_all
+from runcap.store import open_store
+from runcap.store._jobs import KEPT_RUNS
+from runcap.testing import Fault, Reply
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_worker_runs_each_job_once_in_order_and_drains(each_store, queue, provider):
+    for name in "abc":
+        submit("queued:agent", f"read {name}", key=name, labels={"user": name})
+    for name in "de":
+        submit("queued:own_client", name, key=name)
+    queue.drain(concurrency=1)
+    assert queue.states() == dict.fromkeys("abcde", "done")
+    assert queue.notes("committed") == ["read a", "read b", "read c"]
+    assert [line.split()[1] for line in queue.log if line.startswith("done")] == list("abcde")
+    assert len(provider.requests) == 8
+    assert json.loads(open_store().runs.find("b").labels) == {"user": "b"}
+    assert submit("queued:agent", "read a", key="a") == ("a", False, "done")
+    assert open_store().database.rows("SELECT task FROM jobs WHERE task IS NOT NULL") == []
+
+
+def test_a_worker_runs_as_many_jobs_at_once_as_it_may_and_no_more(queue):
+    for name in "abc":
+        submit("queued:agent", "send", key=name)
+    with queue.worker(concurrency=2):
+        wait_until(lambda: len(queue.notes("sent")) == 2)
+        time.sleep(0.7)
+        assert queue.states() == {"a": "running", "b": "running", "c": "waiting"}
+        Path("go").touch()
+        queue.wait_for(a="done", b="done", c="done")
+
+
+def test_whatever_does_not_complete_is_a_dead_letter_that_can_be_retried_or_dropped(each_store, queue):
+    submit("queued:short", "read read read read", key="long")
+    for name in ("failing", "picky", "edited"):
+        submit(f"queued:{name}", "Draft", key=name)
+    submit("queued:agent", "send", key="stopped")
+    Path("edit").touch()
+    with queue.worker():
+        wait_until(lambda: queue.notes("sent"))
+        runcap.stop("stopped")
+        queue.wait_for(long="dead", failing="dead", picky="dead", edited="dead", stopped="dead")
+        letters = {letter["key"]: letter for letter in json_lines(queue.command("dead", "--json"))}
+        reasons = {key: letter["reason"] for key, letter in letters.items()}
+        assert reasons == {
+            "long": "steps",
+            "failing": "error",
+            "picky": "check",
+            "edited": "seconds",
+            "stopped": "cancelled",
+        }
+        long = letters["long"]
+        assert (long["status"], long["steps"], len(long["tool_results"])) == ("completed_partial", 3, 2)
+        assert long["usd"] > 0 and long["text"]
+        assert letters["picky"]["text"] == "Draft"
+        assert "seconds=None" in letters["edited"]["message"] and letters["edited"]["run"] is None
+        assert "secret" not in letters["failing"]["message"]
+        assert all(key in queue.command("dead") for key in letters)
+
+        queue.command("dead", "retry", "long", "--steps", 10)
+        queue.command("dead", "retry", "edited", "--seconds", 60)
+        queue.command("dead", "drop", letters["picky"]["run"])
+        queue.wait_for(long="done", edited="done")
+    assert queue.notes("read") == ["1", "2", "3", "4"]
+    assert open_store().runs.find("long").id == long["run"]
+    assert queue.dead().keys() == {"failing", "stopped"}
+    assert {id for (id,) in open_store().database.rows(KEPT_RUNS)} == {
+        letter.run for letter in queue.dead().values()
+    }
+    with pytest.raises(runcap.UsageError, match="seconds"):
+        queue.command("dead", "retry", "failing", "--seconds", "none")
+    with pytest.raises(runcap.UsageError, match="no dead letter"):
+        queue.command("dead", "drop", "failing", "long")
+    assert len(queue.dead()) == 2
+    queue.command("dead", "drop", "--all")
+    assert queue.command("dead", "--json") == ""
+
+
+def test_nothing_that_hangs_or_crashes_keeps_a_slot_or_harms_another_job(queue):
+    for tool in ("sleep", "block", "spin"):
+        submit("queued:hurried", tool, key=tool)
+    submit("queued:stuck", "Answer", key="commit")
+    submit("queued:agent", "read crash", key="crash")
+    submit("queued:agent", "read", key="sound")
+    queue.drain(concurrency=3)
+    reasons = {key: letter.reason for key, letter in queue.dead().items()}
+    assert reasons == dict.fromkeys(["sleep", "block", "spin", "commit"], "seconds") | {"crash": "crashed"}
+    assert queue.states()["sound"] == "done"
+    assert open_store().runs.find("spin").reason == "seconds"
+    assert len(queue.notes("crashes")) == 3 and "code 7" in queue.dead()["crash"].message
+    assert queue.dead()["crash"].spent_nanos > 0
+    wait_until(lambda: all(map(is_gone, queue.notes("pids")[0].split())), 10)
+
+
+def test_a_spent_limit_of_one_label_holds_up_only_its_jobs_until_it_is_raised(each_store, queue, configure):
+    limit = '[[limits]]\nper = "month"\neach = "user"\ncalls = {}'
+    configure(limit.format(3))
+    heavy = [f"h{number}" for number in range(130)]
+    submit_all("queued:agent", [checked_task("Go", key, {"user": "heavy"}) for key in heavy])
+    submit("queued:agent", "Go", key="light", labels={"user": "light"})
+    with queue.worker(concurrency=1):
+        queue.wait_for(light="done", h129="paused")
+        done = [key for key in heavy if queue.states()[key] == "done"]
+        assert 1 <= len(done) <= 3
+        assert len(list(open_store().runs.latest())) < 10
+        Path("runcap.toml").write_text(limit.format(6))
+        queue.wait_for(**{heavy[len(done)]: "done"})
+    assert not queue.dead()
+    assert any(line.startswith("paused") and "heavy" in line for line in queue.log)
+
+
+def test_a_tripwire_pauses_the_queue_until_it_is_reset(each_store, queue, configure, provider):
+    configure('[[limits]]\nper = "month"\ncalls = 3\nlatch = true')
+    for name in "abc":
+        submit("queued:agent", "read read read", key=name)
+    with queue.worker(concurrency=1):
+        queue.wait_for(a="paused", b="paused", c="paused")
+        Path("runcap.toml").write_text('[[limits]]\nper = "month"\ncalls = 99\nlatch = true')
+        time.sleep(0.7)
+        assert len(provider.requests) == 3
+        open_store().ledger.reset()
+        queue.wait_for(a="done", b="done", c="done")
+    assert sorted(queue.notes("read")) == sorted("123" * 3)
+
+
+def test_an_open_breaker_pauses_its_jobs_until_the_provider_is_back(
+    queue, configure, provider, quick_retries
+):
+    configure("[breaker]\nfailures = 2\nseconds = 2")
+    provider.script = lambda request: Fault.status(529) if "claude" in request.model else Reply("Fine")
+    for name in "abc":
+        submit("queued:agent", "Go", key=name)
+    submit("queued:other", "Go", key="other")
+    with queue.worker(concurrency=1):
+        queue.wait_for(a="paused", b="paused", c="paused", other="done")
+        provider.script = "Back"
+        queue.wait_for(a="done", b="done", c="done")
+
+
+def test_a_job_too_large_for_a_limit_does_not_block_smaller_ones(queue, configure):
+    configure('[[limits]]\nper = "month"\nusd = 0.2')
+    submit("queued:agent", "word " * 20_000, key="huge")
+    submit("queued:agent", "Go", key="small")
+    with queue.worker(concurrency=1):
+        queue.wait_for(huge="paused", small="done")
+
+
+def test_a_worker_without_the_key_or_the_module_leaves_jobs_for_one_that_has(queue, monkeypatch, tmp_path):
+    Path("elsewhere").mkdir()
+    Path("elsewhere/far_away.py").write_text("import runcap\nagent = runcap.Agent('gpt-6.1-sol', name='far')")
+    with monkeypatch.context() as there:
+        there.chdir("elsewhere")
+        there.syspath_prepend(tmp_path / "elsewhere")
+        submit("far_away:agent", "Go", key="far")
+    submit("queued:twin", "Go", key="keyless")
+    submit("queued:other", "Go", key="other")
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    with pytest.raises(runcap.UsageError, match="stay queued"):
+        queue.drain()
+    assert queue.states() == {"far": "paused", "keyless": "paused", "other": "done"}
+    assert "ANTHROPIC_API_KEY" in "".join(queue.log) and "start a worker there" in "".join(queue.log)
+
+
+def test_sigterm_saves_the_step_in_flight_and_hands_jobs_back(queue, provider, monkeypatch):
+    monkeypatch.setenv("DBOS__CLOUD", "true")
+    never = threading.Event()
+    provider.script = lambda request: (
+        Reply(gate=never) if request.last_user_text == "slow" else queue.script(request)
+    )
+    submit("queued:agent", "send read", key="sending")
+    submit("queued:agent", "slow", key="slow")
+    worker = queue.start()
+    wait_until(lambda: queue.notes("sent") and len(provider.requests) == 2)
+    family = [psutil.Process(worker.pid), *psutil.Process(worker.pid).children(recursive=True)]
+    sockets = [socket for process in family for socket in process.net_connections()]
+    assert all(socket.raddr and socket.raddr.ip == "127.0.0.1" for socket in sockets)
+
+    worker.send_signal(signal.SIGTERM)
+    time.sleep(1.5)
+    Path("go").touch()
+    assert worker.wait(30) == 0
+    assert queue.states() == {"sending": "waiting", "slow": "waiting"}
+    assert worker.stderr.read().count("handed back") == 2
+    store = open_store()
+    assert [row.state for row in store.journal.tool_calls(store.runs.find("sending").id)] == ["ok"]
+    assert not any(call.owner for call in store.ledger.calls())
+
+    provider.script = queue.script
+    queue.drain()
+    assert queue.states() == {"sending": "done", "slow": "done"}
+    assert len(queue.notes("sent")) == 1 and len(provider.requests) == 5
+
+
+def test_a_living_worker_takes_over_from_a_killed_one(each_store, queue, provider):
+    submit("queued:agent", "read send", key="first")
+    submit("queued:agent", "Go", key="second")
+    killed = queue.start("--concurrency", "1")
+    [slot] = wait_until(lambda: queue.notes("sent"))
+    with queue.worker():
+        queue.wait_for(second="done", first="running")
+        killed.kill()
+        queue.wait_for(first="done")
+    assert is_gone(slot)
+    assert (len(queue.notes("sent")), queue.notes("read"), len(provider.requests)) == (1, ["1"], 4)
+
+
+def test_a_worker_outlasts_a_restart_of_its_database(on_postgres, postgres_server, queue):
+    submit("queued:agent", "send read", key="before")
+    with queue.worker():
+        wait_until(lambda: queue.notes("sent"))
+        with postgres_server.stopped(crash=True):
+            wait_until(lambda: any(line.startswith("waiting") for line in queue.log))
+            Path("go").touch()
+        submit("queued:agent", "Go", key="after")
+        queue.wait_for(before="done", after="done")
+    assert len(queue.notes("sent")) == 1
+    assert postgres_server.password not in "".join(queue.log)
+
+
+def test_no_job_is_lost_with_the_queues_own_file(on_sqlite, queue):
+    for name in "ab":
+        submit("queued:agent", "send", key=name)
+    with queue.worker(concurrency=1) as worker:
+        wait_until(lambda: queue.notes("sent"))
+        worker.stop()
+        time.sleep(0.5)
+        Path("go").touch()
+    for path in on_sqlite.parent.glob("*.queue*"):
+        path.unlink()
+    queue.drain()
+    assert queue.states() == {"a": "done", "b": "done"}
