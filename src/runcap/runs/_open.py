@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -82,6 +83,8 @@ async def _taking(io: IO, parent: LiveRun | None, take: Callable[[], LiveRun]) -
     try:
         await with_store(io, parent, lambda: taken.append(take()))
     except BaseException as error:
+        if not isinstance(error, Exception):
+            traceback.clear_frames(error.__traceback__)  # as in `Lease.recover`, to free the store's lock
         for run in taken:
             if run.is_ours:
                 run.store.lease.defer(partial(run.end, ending_for(error)))

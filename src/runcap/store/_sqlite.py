@@ -51,7 +51,7 @@ class SQLite:
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self._path.absolute().as_uri()}?mode=rw"  # a store that was deleted is not made anew here
         connection = sqlite3.connect(
-            uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
         connection.execute("PRAGMA synchronous = NORMAL")
         return connection

@@ -1,0 +1,313 @@
+"""Seeded schedules of holds, settlements, crashes, nested runs and period changes, against a reference model.
+
+For a long run: python tests/ledger/test_ledger_schedules.py SCHEDULES [FIRST_SEED]
+"""
+
+import copy
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import product
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+import runcap
+from runcap._budget import only
+from runcap._io import SYNC, finish
+from runcap._status import Basis, Outcome
+from runcap.gate._fit import Ask, Need
+from runcap.gate._hold import Claim, hold, new_call_id
+from runcap.runs import Plan, open_run
+from runcap.store import Charge, Store, _ledger, open_store
+from runcap.testing import scratch
+
+CENT = 10**7
+HOUR, DAY = 3600, 86400
+START = 20_000 * DAY + 22 * HOUR
+HOURLY, DAILY_PER_USER, FLOOR = 100, 120, 5
+"""Amounts are in cents, and an output token costs one."""
+SETTINGS = f"""
+timezone = "UTC"
+limits = [
+    {{ per = "hour", usd = {HOURLY / 100} }},
+    {{ per = "day", each = "user", usd = {DAILY_PER_USER / 100}, latch = true }},
+]
+store.lease_seconds = 1e9
+gate.max_depth = 50
+"""
+STEPS = 2
+seen = Counter()
+
+
+@dataclass(eq=False)
+class Run:
+    live: object
+    limit: int | None
+    user: str
+    parent: "Run | None"
+    stopped_by: str | None = None
+
+    @property
+    def family(self):
+        return [self, *(self.parent.family if self.parent else [])]
+
+
+@dataclass(eq=False)
+class Call:
+    id: str
+    run: Run
+    worker: Store
+    time: int
+    held: int
+    billed: int
+    """What the provider charges for it, which the ledger may never learn."""
+    charged: int | None = None
+    may_learn: bool = True
+
+
+class Model:
+    """Keeps no totals: every answer is summed from the list of calls."""
+
+    def __init__(self):
+        self.now, self.calls, self.runs, self.latched = START, [], [], set()
+
+    def limits(self, run):
+        """Each limit on this run now, as its name, its size and the calls that count against it."""
+        for one in run.family:
+            if one.limit is not None:
+                yield "run", one.limit, self.under(one)
+        yield "hour", HOURLY, [call for call in self.calls if call.time // HOUR == self.now // HOUR]
+        today = (call for call in self.calls if call.time // DAY == self.now // DAY)
+        yield "day", DAILY_PER_USER, [call for call in today if call.run.user == run.user]
+
+    def under(self, run):
+        return [call for call in self.calls if run in call.run.family]
+
+    def decide(self, run, fixed, wanted):
+        """The output cap that a call gets, or why it gets none."""
+        stops = [one.stopped_by for one in reversed(run.family) if one.stopped_by]
+        if stops or run.user in self.latched:
+            run.stopped_by = run.stopped_by or (stops or ["day"])[0]
+            return "stopped"
+        rooms = [(name, size - fixed - spent(calls), held(calls)) for name, size, calls in self.limits(run)]
+        if reached := [name for name, room, _ in rooms if room < FLOOR]:
+            run.stopped_by = reached[0]
+            self.latched |= {run.user} if "day" in reached else set()
+            return "stopped"
+        room = min(room - in_flight for _, room, in_flight in rooms)
+        return "crowded" if room < FLOOR else min(room, wanted)
+
+    def lift(self, name, users=("a", "b")):
+        for run in self.runs:
+            if run.stopped_by == name and run.user in users:
+                run.stopped_by = None
+
+
+def spent(calls):
+    return sum(call.charged or 0 for call in calls)
+
+
+def held(calls):
+    return sum(call.held for call in calls if call.charged is None)
+
+
+OPENINGS = list(product((None, 0, 1, -1), (None, 30, 70, 150), "ab"))
+HOLDS = list(product(range(4), (0, 1), (0, 3, 25), (5, 20, 45, 200), (1, 0.5, 0)))
+ENDINGS = list(product(range(4), (Outcome.OK, Outcome.UNSENT, Outcome.TIMEOUT, Outcome.ABANDONED)))
+MOVES = [
+    *[("open", OPENINGS)] * 2,
+    *[("call", HOLDS)] * 3,
+    ("call_and_settle", HOLDS),
+    *[("settle", ENDINGS)] * 2,
+    ("crash", (0, 1)),
+    ("meanwhile", (HOUR, HOUR // 2, DAY, "reset", "stop")),
+]
+
+
+def moves_in(data):
+    """Drawing costs more than the ledger does, so one draw holds several moves, of three bytes each."""
+    kinds = [
+        (MOVES[data[at] % len(MOVES)], int.from_bytes(data[at + 1 : at + 3])) for at in range(0, len(data), 3)
+    ]
+    return [(name, options[number % len(options)]) for (name, options), number in kinds]
+
+
+class Schedule(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.model, self.store, self.patches = Model(), open_store(), ExitStack()
+        self.patches.enter_context(self.clock())
+        with self.store.database.transaction() as tx:
+            for table in ("runs", "calls", "nested_calls", "periods", "usage", "latches", "owners"):
+                tx.run(f"DELETE FROM {table}")
+        self.workers = [self.new_worker(), self.new_worker()]
+
+    def clock(self):
+        if not self.store.database.remote:
+            return mock.patch.object(self.store.database, "now", lambda: self.model.now)
+        return mock.patch("runcap.store._postgres._CLOCK", f"SELECT {self.model.now}::float8")
+
+    def new_worker(self):
+        """Stands for a process: it has a lease of its own, but no thread that would act between steps."""
+        worker = Store(self.store.database)
+        worker.lease._thread = mock.sentinel.none
+        return worker
+
+    @initialize(choice=st.sampled_from(OPENINGS))
+    def begin(self, choice):
+        self.open(choice)
+
+    @rule(moves=st.binary(min_size=24, max_size=24).map(moves_in))
+    def play(self, moves):
+        for name, choice in moves:
+            getattr(self, name)(choice)
+            seen["moves"] += 1
+
+    def open(self, choice):
+        (nest, limit, user), runs = choice, self.model.runs
+        parent = runs[nest % len(runs)] if runs and nest is not None else None
+        plan = Plan("cap", only(limit and limit / 100), labels=None if parent else {"user": user})
+        live = finish(open_run(SYNC, plan, parent and parent.live))
+        runs.append(Run(live, limit, parent.user if parent else user, parent))
+        seen["nested runs"] += parent is not None
+
+    def call(self, choice):
+        which, worker, fixed, wanted, share = choice
+        run = self.model.runs[~which % len(self.model.runs)]
+        live = copy.copy(run.live)
+        live.store = self.workers[worker]
+        claim = Claim(Ask(Need(fixed * CENT, CENT), Need(1, 1), wanted, FLOOR), "api", "host", "model")
+        try:
+            placed = finish(hold(live, SYNC, new_call_id(), lambda: claim, wait_seconds=0))
+            answer = placed.output_tokens
+        except runcap.Stopped as stop:
+            answer = "crowded" if "in flight" in stop.message else "stopped"
+        expected = self.model.decide(run, fixed, wanted)
+        if isinstance(answer, int):
+            most = fixed + answer
+            self.model.calls.append(
+                Call(placed.call.id, run, live.store, self.model.now, most, int(most * share))
+            )
+            for name, size, calls in self.model.limits(run):
+                assert sum(call.billed for call in calls) <= size, f"The bill passed the {name} limit."
+        seen[answer if isinstance(answer, str) else "whole" if answer == wanted else "lowered"] += 1
+        assert answer == expected
+
+    def call_and_settle(self, choice):
+        before = len(self.model.calls)
+        self.call(choice)
+        if len(self.model.calls) > before:
+            self.settle((0, Outcome.OK))
+
+    def settle(self, choice):
+        """Any call, so also one that is settled already, or whose worker was given up for dead."""
+        (which, outcome), calls = choice, self.model.calls
+        if not calls:
+            return
+        call = calls[~which % len(calls)]
+        is_known = outcome in (Outcome.OK, Outcome.UNSENT)
+        cost = call.billed if outcome == Outcome.OK else 0
+        self.store.ledger.settle(
+            call.id, Charge(outcome, Basis.REPORTED if is_known else Basis.ASSUMED, cost * CENT)
+        )
+        if is_known and call.may_learn:
+            seen["settled" if call.charged is None else "corrected"] += 1
+            call.charged, call.billed, call.may_learn = cost, cost, False
+        elif call.charged is None:
+            seen["assumed"] += 1
+            call.charged, call.may_learn = call.held, outcome == Outcome.ABANDONED
+
+    def crash(self, worker):
+        dead, self.workers[worker] = self.workers[worker], self.new_worker()
+        with self.store.database.transaction() as tx:
+            tx.run("UPDATE owners SET expires = 0 WHERE id = ?", (dead.lease._owner,))
+        self.workers[worker].lease.reap(force=True)
+        for call in self.model.calls:
+            if call.worker is dead and call.charged is None:
+                seen["crashed"] += 1
+                call.charged = call.held
+
+    def meanwhile(self, event):
+        model = self.model
+        self.compare()
+        if event == "reset":
+            self.store.ledger.reset()
+            model.lift("day", model.latched)
+            model.latched = set()
+        elif event == "stop":
+            runcap.stop(model.runs[-1].live.id)
+            model.runs[-1].stopped_by = "run"
+        else:
+            before, model.now = model.now, model.now + event
+            self.patches.enter_context(self.clock())
+            self.store.ledger.allowances(model.runs[0].live.settings.limits)
+            for name, seconds in (("hour", HOUR), ("day", DAY)):
+                if before // seconds != model.now // seconds:
+                    seen[f"new {name}s"] += 1
+                    model.lift(name)
+
+    def compare(self):
+        model = self.model
+        rows = self.store.runs.get([run.live.id for run in model.runs])
+        for run, row in zip(model.runs, rows, strict=True):
+            calls = model.under(run)
+            assert (row.spent_nanos, row.held_nanos) == (spent(calls) * CENT, held(calls) * CENT)
+            assert bool(row.stop_reason) == bool(run.stopped_by)
+        used = {
+            one.name: one.used for one in self.store.ledger.allowances(model.runs[0].live.settings.limits)
+        }
+        for run in model.runs:
+            for name, _, calls in list(model.limits(run))[-2:]:
+                totals = used.get(name if name == "hour" else f"day:user={run.user}", (0, 0))
+                assert totals[:2] == (spent(calls) * CENT, held(calls) * CENT)
+
+    def teardown(self):
+        with self.patches:
+            if self.model.runs and not sys.exception():
+                self.compare()
+                seen["schedules"] += 1
+
+
+def run_schedules(count, first_seed=0):
+    options = settings(
+        max_examples=count,
+        stateful_step_count=STEPS,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(first_seed)(lambda: Schedule()), settings=options)
+
+
+def test_the_ledger_agrees_with_its_model(each_store, configure):
+    configure(SETTINGS)
+    seen.clear()
+    run_schedules(150 if each_store == "sqlite" else 40)
+    assert all(seen[kind] for kind in ("lowered", "crowded", "stopped", "crashed", "nested runs", "new days"))
+
+
+def test_the_schedules_fail_when_the_hold_is_removed(configure, monkeypatch):
+    configure(SETTINGS)
+    counts = _ledger._counts
+    monkeypatch.setattr(_ledger, "_counts", lambda call: counts(call)._replace(held_nanos=0))
+    # Without the comparison of totals, only what calls are admitted can give it away.
+    monkeypatch.setattr(Schedule, "compare", lambda self: None)
+    with pytest.raises(AssertionError):
+        run_schedules(150)
+
+
+if __name__ == "__main__":
+    CHUNK = 1000
+    total, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    with scratch(SETTINGS):
+        for chunk in range(-(-total // CHUNK)):
+            run_schedules(min(CHUNK, total - chunk * CHUNK), first + chunk)
+            print(f"seed {first + chunk}, {time.process_time():.0f} CPU s: {dict(seen)}", flush=True)
