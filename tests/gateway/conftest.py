@@ -13,9 +13,9 @@ import pytest
 from runcap.store import open_store
 
 BODIES = {
-    "anthropic-messages": ("/anthropic/v1/messages", {"model": "claude-opus-5-5", "max_tokens": 1024}),
-    "openai-responses": ("/openai/v1/responses", {"model": "gpt-6.1-sol"}),
-    "openai-chat": ("/openai/v1/chat/completions", {"model": "gpt-6.1-sol"}),
+    "anthropic-messages": ("/v1/messages", {"model": "claude-opus-5-5", "max_tokens": 1024}),
+    "openai-responses": ("/v1/responses", {"model": "gpt-6.1-sol"}),
+    "openai-chat": ("/v1/chat/completions", {"model": "gpt-6.1-sol"}),
 }
 
 
@@ -49,10 +49,10 @@ class Gateway:
         """Through the provider's own SDK."""
         messages, body = [{"role": "user", "content": "Hi"}], BODIES[api][1]
         if api == "anthropic-messages":
-            client = anthropic.Anthropic(base_url=f"{self.url}/anthropic")
+            client = anthropic.Anthropic(base_url=self.url)
             with client.messages.stream(messages=messages, **body) as stream:
                 return stream.get_final_text()
-        client = openai.OpenAI(base_url=f"{self.url}/openai/v1")
+        client = openai.OpenAI(base_url=f"{self.url}/v1")
         if api == "openai-responses":
             with client.responses.stream(input=messages, **body) as stream:
                 return stream.get_final_response().output_text

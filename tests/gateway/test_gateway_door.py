@@ -9,6 +9,7 @@ import pytest
 from support import cli
 
 from runcap.gateway._relay import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
+from runcap.testing import FakeProvider
 
 TOKEN = "0123456789abcdef"
 
@@ -59,7 +60,7 @@ def test_a_token_is_required_once_set_and_stays_here(daily_limit, start, provide
     gateway = start()
     assert gateway.call().status_code == 403
     assert gateway.call(headers={"x-runcap-token": TOKEN[:-1]}).status_code == 403
-    assert gateway.http.get("/openai/v1/models").status_code == 403
+    assert gateway.http.get("/v1/models").status_code == 403
     assert gateway.call(headers={"x-runcap-token": TOKEN, "origin": gateway.url}).status_code == 403
     assert gateway.http.get("/health").json() == {"status": "ok"}
     assert gateway.call(headers={"x-runcap-token": TOKEN, "host": "gateway.example"}).is_success
@@ -83,39 +84,53 @@ def test_web_pages_are_refused(daily_limit, start, provider):
 
 def test_a_path_leads_only_to_a_configured_upstream(daily_limit, start, provider, plain_server):
     gateway = start()
-    status, body = raw(gateway, "POST", "/v1/messages", {"anthropic-version": "2023-06-01"})
+    status, body = raw(gateway, "POST", "/messages", {"anthropic-version": "2023-06-01"})
     assert (status, body["type"]) == (404, "error")
-    assert "/anthropic" in body["error"]["message"]
-    assert raw(gateway, "GET", f"/anthropic@127.0.0.1:{plain_server.server_port}/")[0] == 404
-    assert raw(gateway, "GET", f"{plain_server.url}/v1/models")[0] == 404
+    assert "/v1" in body["error"]["message"]
+    assert raw(gateway, "GET", f"/v1@127.0.0.1:{plain_server.server_port}/")[0] == 404
+    assert raw(gateway, "GET", f"{plain_server.url}/models")[0] == 404
     for method, path in (
-        ("GET", "/openai/v1/../admin"),
-        ("GET", "/openai/v1/%2e%2e/admin"),
-        ("POST", "/openai/v1/chat/completions;/models"),
-        ("POST", "/openai/v1/chat/completions%3F/models"),
-        ("POST", "/openai/v1//responses"),
+        ("GET", "/v1/../admin"),
+        ("GET", "/v1/%2e%2e/admin"),
+        ("POST", "/v1/chat/completions;/models"),
+        ("POST", "/v1/chat/completions%3F/models"),
+        ("POST", "/v1//responses"),
     ):
         status, body = raw(gateway, method, path)
         assert (status, body["error"]["code"]) == (400, "runcap_path")
     assert provider.requests == plain_server.seen == []
+    raw(gateway, "GET", f"{plain_server.url}/v1/models")  # a host in the request's target chooses nothing
+    assert ([request.path for request in provider.requests], plain_server.seen) == (["/v1/models"], [])
+
+
+def test_one_address_serves_both_providers(daily_limit, start, provider):
+    with FakeProvider() as other:
+        gateway = start("--openai-url", f"{other.url}/v1")
+        claude = {"anthropic-version": "2023-06-01"}
+        gateway.call("anthropic-messages")
+        gateway.call("openai-chat", headers=claude)
+        gateway.http.get("/v1/models/a", headers=claude)
+        gateway.http.get("/v1/models/b")
+    assert [request.path for request in provider.requests] == ["/v1/messages", "/v1/models/a"]
+    assert [request.path for request in other.requests] == ["/v1/chat/completions", "/v1/models/b"]
 
 
 def test_what_cannot_be_metered_is_refused_by_name(daily_limit, start, provider):
     gateway = start()
     upgrade = {"connection": "Upgrade", "upgrade": "websocket"}
-    assert raw(gateway, "GET", "/openai/v1/responses", upgrade)[0] == 426
+    assert raw(gateway, "GET", "/v1/responses", upgrade)[0] == 426
     for encoding in ("gzip", "zstd"):
         headers = {"content-encoding": encoding}
-        reply = gateway.http.post("/openai/v1/responses", content=gzip.compress(b"{}"), headers=headers)
+        reply = gateway.http.post("/v1/responses", content=gzip.compress(b"{}"), headers=headers)
         assert (reply.status_code, encoding in reply.text) == (400, True)
-    assert "cannot be metered" in gateway.http.post("/openai/v1/responses", content=b"{not json").text
+    assert "cannot be metered" in gateway.http.post("/v1/responses", content=b"{not json").text
     assert "No price is known" in gateway.call(model="mystery").text
     assert "x-runcap-run must be" in gateway.call(run="x" * 501).text
     assert provider.requests == []
 
 
 def test_a_client_that_asks_before_it_sends_its_body_is_invited(daily_limit, start):
-    head = b"POST /openai/v1/responses HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+    head = b"POST /v1/responses HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
     body = b'{"model": "gpt-6.1-sol", "input": "Hi"}'
     with socket.create_connection(("127.0.0.1", start().port), timeout=30) as connection:
         connection.sendall(head + b"Content-Length: %d\r\n\r\n" % len(body))
@@ -126,11 +141,11 @@ def test_a_client_that_asks_before_it_sends_its_body_is_invited(daily_limit, sta
 
 def test_a_body_above_the_limit_is_refused_before_it_is_sent(daily_limit, start, provider):
     gateway = start()
-    for path, limit in (("/anthropic/v1/messages", MAX_BODY_BYTES), ("/openai/v1/files", MAX_UPLOAD_BYTES)):
+    for path, limit in (("/v1/messages", MAX_BODY_BYTES), ("/v1/files", MAX_UPLOAD_BYTES)):
         status, body = raw(gateway, "POST", path, {"content-length": str(limit + 1)})
         assert status == 413
         assert f"{limit // 2**20:,} MiB" in body["error"]["message"]
     unannounced = (bytes(2**20) for _ in range(MAX_BODY_BYTES // 2**20 + 1))
-    assert gateway.http.post("/anthropic/v1/messages", content=unannounced).status_code == 413
+    assert gateway.http.post("/v1/messages", content=unannounced).status_code == 413
     assert provider.requests == []
     assert gateway.call(messages=[{"role": "user", "content": "word " * 500_000}]).is_success

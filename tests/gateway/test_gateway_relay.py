@@ -29,7 +29,7 @@ def test_all_three_apis_are_relayed_and_charged_what_they_cost(start, provider, 
         assert gateway.stream_text(api) == "Done."
         assert "Done." in gateway.call(api).text
     assert gateway.http.post(
-        "/openai/v1/embeddings", json={"model": "text-embedding-3-small", "input": "x"}
+        "/v1/embeddings", json={"model": "text-embedding-3-small", "input": "x"}
     ).is_success
     *answers, embedding = ledger.calls()
     assert [call.usd for call in answers] == [request.usd for request in provider.requests[:6]]
@@ -55,11 +55,11 @@ def test_credentials_are_passed_on_and_never_kept(start, provider, tmp_path):
 
 def test_free_endpoints_pass_uncounted_and_unknown_paid_ones_do_not(start, provider, ledger):
     gateway = start()
-    client = anthropic.Anthropic(base_url=f"{gateway.url}/anthropic")
+    client = anthropic.Anthropic(base_url=gateway.url)
     messages = [{"role": "user", "content": "Hi"}]
     assert client.messages.count_tokens(model="claude-opus-5-5", messages=messages).input_tokens > 0
-    assert gateway.http.get("/anthropic/v1/models?limit=1000").json()["data"]
-    refused = gateway.http.post("/openai/v1/images/generations", json={})
+    assert gateway.http.get("/v1/models?limit=1000").json()["data"]
+    refused = gateway.http.post("/v1/images/generations", json={})
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "runcap_unmetered")
     assert (len(provider.requests), ledger.calls()) == (2, [])
 
@@ -68,9 +68,9 @@ def test_an_upload_keeps_its_bytes_its_query_and_the_upstreams_prefix(start, pla
     plain_server.answer = (201, {"set-cookie": "who=first", "request-id": "req_1"}, {"id": "file_1"})
     gateway = start("--openai-url", f"http://localhost:{plain_server.server_port}/team/v1/")
     data = bytes(range(256)) * 10_000
-    reply = gateway.http.post("/openai/v1/files?purpose=a%20b", content=data)
+    reply = gateway.http.post("/v1/files?purpose=a%20b", content=data)
     assert (reply.status_code, reply.headers["request-id"], reply.json()) == (201, "req_1", {"id": "file_1"})
-    httpx2.get(f"{gateway.url}/openai/v1/models/a%2Fb")
+    httpx2.get(f"{gateway.url}/v1/models/a%2Fb")
     (line, _, body), (other_line, others_headers, _) = plain_server.seen
     assert (line, body) == ("POST /team/v1/files?purpose=a%20b HTTP/1.1", data)
     assert other_line == "GET /team/v1/models/a%2Fb HTTP/1.1"
@@ -164,7 +164,10 @@ def test_an_unreachable_upstream_is_named_and_costs_nothing(start, ledger):
 def test_a_redirect_is_neither_followed_nor_passed_on(start, provider, plain_server, ledger):
     plain_server.answer = (307, {"location": f"{provider.url}/v1/messages"}, {})
     gateway = start("--anthropic-url", plain_server.url)
-    for reply in (gateway.call(), gateway.http.get("/anthropic/v1/models")):
+    for reply in (
+        gateway.call(),
+        gateway.http.get("/v1/models", headers={"anthropic-version": "2023-06-01"}),
+    ):
         assert (reply.status_code, "location" in reply.headers) == (400, False)
         assert "redirect" in reply.text
     assert (provider.requests, ledger.usd()) == ([], 0)

@@ -15,6 +15,7 @@ from runcap.gateway._upstreams import Upstream
 from runcap.wire import Api, error_body
 
 TOKEN_HEADER = "x-runcap-token"
+_ONLY_OPENAI = ("/v1/responses", "/v1/chat/", "/v1/embeddings")
 
 # Servers differ on what an escape, a semicolon or a doubled slash means, so a paid path could pass as free.
 _PLAIN_PATH = re.compile(r"(?:/[\w.:@+=~-]++)*+/?", re.ASCII)
@@ -68,6 +69,8 @@ class Door:
     token: str | None = None
     directions: str = ""
     """For a request that takes none of them."""
+    anthropic: Upstream | None = None
+    """If set, it shares the route `/v1` with OpenAI, so that one address serves both."""
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
         """A page can reach loopback, even under a name of its own. With a token, any name will do."""
@@ -83,12 +86,21 @@ class Door:
         if self.token is not None and not hmac.compare_digest(given, self.token.encode()):
             raise TurnedAway(403, "token", f"Send the gateway's token in the header {TOKEN_HEADER}.")
 
-    def find(self, raw_path: str) -> tuple[Upstream | None, str]:
+    def find(self, raw_path: str, headers: Mapping[str, str]) -> tuple[Upstream | None, str]:
         """The upstream, and the rest of the path."""
+        if self.anthropic and _is_anthropics(raw_path, headers):
+            return self.anthropic, raw_path
         for route, upstream in self.routes.items():
             if raw_path.startswith(route) and raw_path[len(route) : len(route) + 1] in ("", "/"):
                 return upstream, raw_path[len(route) :]
         return None, raw_path
+
+
+def _is_anthropics(path: str, headers: Mapping[str, str]) -> bool:
+    """Both providers have paths such as `/v1/models`; for those, the client's own header decides."""
+    if path.startswith("/v1/messages"):
+        return True
+    return path.startswith("/v1/") and "anthropic-version" in headers and not path.startswith(_ONLY_OPENAI)
 
 
 def check_path(method: str, path: str) -> None:

@@ -90,7 +90,7 @@ class Server:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         door, headers = self._door, request.headers
-        upstream, path = door.find(request.rel_url.raw_path)
+        upstream, path = door.find(request.rel_url.raw_path, headers)
         api = upstream.api if upstream else Api.ANTHROPIC if "anthropic-version" in headers else Api.CHAT
         try:
             door.check_origin(headers)

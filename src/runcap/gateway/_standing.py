@@ -34,18 +34,17 @@ def serve(
     say: Callable[[str], None],
 ) -> None:
     _check_token(host, token)
-    routes = {
-        ANTHROPIC.route: _upstream(ANTHROPIC, anthropic_url, "--anthropic-url"),
-        OPENAI.route: _upstream(OPENAI, openai_url, "--openai-url"),
-    }
-    directions = f"Base URLs end in {ANTHROPIC.route} for Anthropic, and in {OPENAI.route} for OpenAI."
+    anthropic = _upstream(ANTHROPIC, anthropic_url, "--anthropic-url")
+    openai = _upstream(OPENAI, openai_url, "--openai-url")
+    directions = "Anthropic's base URL is the gateway's address, and OpenAI's is that with /v1."
+    door = Door({"/v1": openai}, token, directions, anthropic)
     runs = NamedRuns(budget, labels, loops, watch, say)
 
     async def main() -> None:
         await runs.check()
         with listen(host, port) as listener:
-            banner = _banner(host, listener.getsockname()[1], routes, watch)
-            await _serve(Server(Door(routes, token, directions), runs), runs, listener, lambda: say(banner))
+            banner = _banner(host, listener.getsockname()[1], anthropic, openai, watch)
+            await _serve(Server(door, runs), runs, listener, lambda: say(banner))
 
     asyncio.run(main())
 
@@ -85,15 +84,15 @@ def _upstream(provider: Provider, given: str | None, flag: str) -> Upstream:
     return upstream_at(given or configured_url(provider), provider.api, flag if given else provider.variable)
 
 
-def _banner(host: str, port: int, routes: Mapping[str, Upstream], watch: bool) -> str:
+def _banner(host: str, port: int, anthropic: Upstream, openai: Upstream, watch: bool) -> str:
     origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     lines = [f"runcap: The gateway is {'watching' if watch else 'listening'} on {origin}. Give its clients:"]
-    for provider, flag in ((ANTHROPIC, "--anthropic-url"), (OPENAI, "--openai-url")):
-        upstream = routes[provider.route]
+    served = ((ANTHROPIC, anthropic, "--anthropic-url", ""), (OPENAI, openai, "--openai-url", "/v1"))
+    for provider, upstream, flag, path in served:
         if upstream.port == port and (upstream.host == host or is_loopback(upstream.host)):
             raise UsageError(
                 f"The gateway would relay to itself, at {upstream.base}. Give the provider's address in"
                 f" {flag}, and set {provider.variable} only for clients."
             )
-        lines.append(f"  export {provider.variable}={origin}{provider.route}  # to {upstream.host}")
+        lines.append(f"  export {provider.variable}={origin}{path}  # to {upstream.host}")
     return "\n".join(lines)

@@ -14,7 +14,7 @@ from runcap.wire import Api
 
 class Provider(NamedTuple):
     route: str
-    """The path under which the gateway serves it."""
+    """The path under which a private gateway serves it."""
     api: Api
     """Whose error format its clients read."""
     default_url: str
