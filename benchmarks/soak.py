@@ -129,6 +129,10 @@ class Soak:
         Path("next.toml").write_text(SETTINGS.format(cap=self.cap))
         os.replace("next.toml", "runcap.toml")
 
+    def is_paused_by_this_cap(self):
+        pauses = self.ask("SELECT terms FROM pauses WHERE scope = 'limit:month'")
+        return any(Decimal(usd) == self.cap for (terms,) in pauses for usd in terms.split()[1:2])
+
     def start_worker(self):
         with open("workers.log", "a") as log:
             command = [sys.executable, "-m", "runcap", "worker"]
@@ -165,7 +169,7 @@ class Soak:
                 return True
             self.events["workers that exited unasked"] = sum(one.poll() is not None for one in self.workers)
             is_still = not states["running"] and not states["waiting"]
-            if is_still and self.ask(f"SELECT 1 FROM pauses WHERE terms LIKE '% {self.cap} %'"):
+            if is_still and self.is_paused_by_this_cap():
                 self.caps.append((self.cap, self.provider.bill))
                 self.raise_cap()
             elif states["running"] and ended > self.options.jobs / 2 and not self.events["database crashes"]:

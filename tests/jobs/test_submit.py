@@ -46,6 +46,7 @@ def test_a_column_is_spelt_as_the_limit_on_it_and_outranks_the_flag():
     [
         ("prompt,key\na,b\n", "no column named task"),
         ("task,Task\na,b\n", "two columns named 'task'"),
+        ("task\na\n-----\n", "line 3: It has no task"),
         ("task\ncafé".encode("cp1252"), "not UTF-8"),
         ("task\na".encode("utf-16"), "not UTF-8"),
         ('[{"task": "a"}]', "JSON array"),

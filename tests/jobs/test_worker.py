@@ -247,3 +247,16 @@ def test_no_job_is_lost_with_the_queues_own_file(on_sqlite, queue):
         path.unlink()
     queue.drain()
     assert queue.states() == {"a": "done", "b": "done"}
+
+
+def test_a_database_user_needs_only_to_own_the_two_schemas(on_postgres, queue, monkeypatch):
+    import psycopg
+
+    with psycopg.connect(on_postgres) as connection:
+        connection.execute("CREATE ROLE humble LOGIN PASSWORD 'p'")
+        for schema in ("runcap", "runcap_queue"):
+            connection.execute(f"CREATE SCHEMA {schema} AUTHORIZATION humble")
+    monkeypatch.setenv("RUNCAP_STORE", f"postgresql://humble:p@{on_postgres.partition('@')[2]}")
+    submit("queued:twin", "Go", key="a")
+    queue.drain()
+    assert queue.states() == {"a": "done"}

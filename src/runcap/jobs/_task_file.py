@@ -121,7 +121,7 @@ def _task_of(
         raise UsageError(fields)
     named = {name.strip().lower(): value for name, value in fields.items()}
     text, key, nested = named.pop("task", None), named.pop("key", None), named.pop("labels", None) or {}
-    if text is None:
+    if text is None or (isinstance(text, str) and not any(map(str.isalnum, text))):  # a ruled line is none
         raise UsageError("It has no task.")
     if not isinstance(nested, dict):
         raise UsageError('labels must be like {"user": "u1"}. In CSV, give each label a column of its own.')
