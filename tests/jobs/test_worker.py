@@ -179,6 +179,23 @@ def test_a_worker_without_the_key_or_the_module_leaves_jobs_for_one_that_has(que
     assert "ANTHROPIC_API_KEY" in "".join(queue.log) and "start a worker there" in "".join(queue.log)
 
 
+def test_a_half_done_job_waits_for_a_key_but_cannot_resume_under_another_agent(queue, monkeypatch):
+    for key, system in [("same", None), ("changed", "As before the deploy.")]:
+        events = runcap.Agent("claude-opus-5-5", system=system).stream("Go", key=key)
+        next(events)
+        events.close()
+        submit("queued:twin", "Go", key=key)
+    with monkeypatch.context() as without, pytest.raises(runcap.UsageError, match="ANTHROPIC_API_KEY"):
+        without.delenv("ANTHROPIC_API_KEY")
+        queue.drain()
+    assert not queue.dead()
+    for pause in open_store().jobs.pauses():  # as when that worker's process has ended
+        open_store().jobs.lift(pause)
+    queue.drain()
+    assert queue.states() == {"same": "done", "changed": "dead"}
+    assert "another system prompt" in queue.dead()["changed"].message
+
+
 def test_sigterm_saves_the_step_in_flight_and_hands_jobs_back(queue, provider, monkeypatch):
     monkeypatch.setenv("DBOS__CLOUD", "true")
     never = threading.Event()

@@ -92,7 +92,7 @@ class Fate:
                 return self._give_up(Reason(run.reason or Reason.ERROR), run.message or "")
         if report.kind == Kind.CRASHED:
             return self._count_crash(report.message)
-        if report.reason == Reason.STORE:
+        if report.reason == Reason.STORE or (report.message and not run):
             return self._set_back(report)
         is_anothers = bool(run and run.owner)
         stands = store.jobs.release(job, JobState.WAITING, wait_seconds=_AGAIN_SECONDS if is_anothers else 0)

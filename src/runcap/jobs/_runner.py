@@ -150,8 +150,8 @@ class _Runner:
             if not isinstance(error, RuncapError):
                 log.exception("The job %r could not begin.", job.key)
                 return Report(Kind.REFUSED, f"It could not begin: {type(error).__name__}.")
-            # Before there is a run, only this worker's keys and settings can be wrong.
-            is_ours = run is None and isinstance(error, UsageError)
+            # Unless it is about the run, it is about this worker's keys or settings.
+            is_ours = isinstance(error, UsageError) and not (run and run.id in str(error))
             return Report(Kind.UNFIT if is_ours else Kind.REFUSED, storable(str(error)))
 
     async def _until_told_to_leave(self, work: asyncio.Task[Report]) -> Report:
