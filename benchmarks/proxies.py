@@ -1,0 +1,112 @@
+"""The gateway beside the LiteLLM proxy and a bare relay: requests per CPU-second, and added latency."""
+
+import asyncio
+import itertools
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import aiohttp
+import psutil
+from workloads import MAX_TOKENS, MODEL, read
+
+CONCURRENCY = 8
+LOAD_SECONDS = 8
+LATENCY_REQUESTS = 100
+_NUMBERS = itertools.count()
+
+
+def commands(folder, upstream, peers):
+    """Each proxy's command, but for its port. None calls out: LiteLLM is told to use its bundled prices."""
+    limit = folder / "runcap.toml"
+    limit.write_text('[[limits]]\nper = "day"\nusd = 1000000\n')
+    config = folder / "litellm.yaml"
+    route = {"model": f"anthropic/{MODEL}", "api_base": upstream, "api_key": "unused"}
+    config.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": route}]}))
+    found = {
+        "relay": [sys.executable, Path(__file__).with_name("workloads.py"), "relay"],
+        "runcap": [sys.executable, "-m", "runcap", "gateway", "--usd", "100000", "--port"],
+    }
+    if peers:
+        found["litellm"] = [peers / "litellm", "--config", config, "--host", "127.0.0.1", "--port"]
+    return found
+
+
+@contextmanager
+def serving(command, folder, env):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    offline = {
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+        "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+        "LITELLM_MASTER_KEY": "sk-benchmark-on-loopback-only",
+        "LITELLM_LOG": "ERROR",
+    }
+    with (folder / "proxy.log").open("w+") as log:
+        child = subprocess.Popen([*command, str(port)], cwd=folder, env=env | offline, stdout=log, stderr=log)
+        try:
+            for _ in range(1200):
+                with socket.socket() as probe:
+                    if child.poll() is not None or not probe.connect_ex(("127.0.0.1", port)):
+                        break
+                time.sleep(0.1)
+            if child.poll() is not None:
+                sys.exit(f"{command[0]} did not start:\n{Path(log.name).read_text()[-2000:]}")
+            yield psutil.Process(child.pid), f"http://127.0.0.1:{port}"
+        finally:
+            child.terminate()
+            child.wait()
+
+
+async def call(session, url):
+    """A new 8 kB prompt each time, so that the gateway has no known history to skip."""
+    number = next(_NUMBERS)
+    body = {"model": MODEL, "max_tokens": MAX_TOKENS, "messages": [{"role": "user", "content": read(number)}]}
+    headers = {
+        "x-api-key": "sk-benchmark-on-loopback-only",
+        "anthropic-version": "2023-06-01",
+        "x-runcap-run": f"run-{number % CONCURRENCY}",
+    }
+    began = time.perf_counter()
+    async with session.post(f"{url}/v1/messages", json=body, headers=headers) as reply:
+        text = await reply.text()
+        assert reply.status == 200, text
+    return time.perf_counter() - began
+
+
+async def latency(url):
+    async with aiohttp.ClientSession() as session:
+        return statistics.median([await call(session, url) for _ in range(LATENCY_REQUESTS)])
+
+
+async def requests_per_cpu_second(process, url):
+    def cpu():
+        return sum(sum(one.cpu_times()[:2]) for one in (process, *process.children(recursive=True)))
+
+    async def client(session):
+        count = 0
+        while time.monotonic() < until:
+            await call(session, url)
+            count += 1
+        return count
+
+    async with aiohttp.ClientSession() as session:
+        before, until = cpu(), time.monotonic() + LOAD_SECONDS
+        count = sum(await asyncio.gather(*(client(session) for _ in range(CONCURRENCY))))
+        return count / (cpu() - before)
+
+
+def measure(folder, env, upstream, peers):
+    """By proxy: its requests per CPU-second, and the seconds that it adds to one request."""
+    figures = {}
+    for name, command in commands(folder, upstream, peers).items():
+        with serving(command, folder, env) as (process, url):
+            asyncio.run(latency(url))  # warms it up
+            added = asyncio.run(latency(url)) - asyncio.run(latency(upstream))
+            figures[name] = asyncio.run(requests_per_cpu_second(process, url)), added
+    return figures
