@@ -2,6 +2,7 @@ import json
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 from support import json_lines, wait_until
 
 import runcap
-from runcap.jobs import checked_task, submit, submit_all
+from runcap.jobs import _worker, checked_task, submit, submit_all
 from runcap.store import open_store
 from runcap.store._jobs import KEPT_RUNS
 from runcap.testing import Fault, Reply
@@ -276,4 +277,17 @@ def test_a_database_user_needs_only_to_own_the_two_schemas(on_postgres, queue, m
     monkeypatch.setenv("RUNCAP_STORE", f"postgresql://humble:p@{on_postgres.partition('@')[2]}")
     submit("queued:twin", "Go", key="a")
     queue.drain()
+    assert queue.states() == {"a": "done"}
+
+
+def test_a_starting_worker_waits_a_while_for_its_database(on_postgres, postgres_server, queue, monkeypatch):
+    submit("queued:twin", "Go", key="a")
+    with ThreadPoolExecutor() as pool:
+        with postgres_server.stopped():
+            with monkeypatch.context() as hasty, pytest.raises(runcap.Stopped, match="server is up"):
+                hasty.setattr(_worker, "START_SECONDS", 0)
+                queue.drain()
+            drained = pool.submit(queue.drain)
+            wait_until(lambda: queue.log)
+        drained.result()
     assert queue.states() == {"a": "done"}

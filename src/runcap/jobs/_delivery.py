@@ -13,7 +13,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy
@@ -54,13 +54,15 @@ class Deliveries:
             threading.Timer(_WAKE_SECONDS, _wake).start()
 
         own = {"name": _APPLICATION, "application_version": _VERSION, "executor_id": owner}
-        with self._errors():
+        with ExitStack() as failed, self._errors():
+            failed.callback(self.close)
             DBOS(config={**shared, **own, "enable_otlp": False, "log_level": "CRITICAL"})  # type: ignore[typeddict-item]
             DBOS.launch()
             # DBOS has one such number for the whole fleet. So a worker takes one delivery at a time,
             # and `receive` returns only when there is room for another.
             DBOS.register_queue(_QUEUE, worker_concurrency=1, polling_interval_sec=_POLL_SECONDS)
             self._client = DBOSClient(**shared, application_name=_APPLICATION, retry_connection_errors=False)  # type: ignore[arg-type]
+            failed.pop_all()
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -100,9 +100,9 @@ class Slot:
     def run(self, store: Store, job: JobRow, stopping: threading.Event) -> Report:
         self._is_reusable = False
         self._tell(job)
-        report: Report = Report(Kind.RAN)
+        report = Report(Kind.RAN)
         try:
-            report = self._hear(stopping, _Clock(store, job).check)
+            report = Report(*self._hear(stopping, _Clock(store, job).check))
             # Its job is over, so no time limit applies while it waits out an outage of the store.
             self._is_reusable = self._hear(stopping, lambda: None)
         except _Lost as lost:

@@ -9,18 +9,19 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from runcap._errors import RuncapError, UsageError, import_extra
+from runcap._errors import RuncapError, Stopped, UsageError, import_extra
 from runcap._settings import load_settings
 from runcap.jobs import _pauses
 from runcap.jobs._fate import Fate, Kind, Report
 from runcap.jobs._slot import Slot, warm_up
-from runcap.store import open_store
+from runcap.store import is_postgres, open_store, store_location
 from runcap.store._database import unusable
 from runcap.store._jobs import JobRow, JobState, Pause
 
 T = TypeVar("T")
 
 SWEEP_SECONDS = 1.0
+START_SECONDS = 20
 WINDOW = 100
 """How many of the oldest jobs are out for delivery at a time."""
 _WINDOWS_PER_SWEEP = 50
@@ -35,7 +36,7 @@ class Worker:
     def __init__(self, concurrency: int, *, drain: bool, say: Callable[[str], None]) -> None:
         self._concurrency, self._drain, self._say = concurrency, drain, say
         self._settings = load_settings()
-        self._store = open_store()
+        self._store = self._patiently(open_store)
         self._room = threading.Semaphore(concurrency)
         self._idle: list[Slot] = []
         self._attending: set[threading.Thread] = set()
@@ -54,13 +55,13 @@ class Worker:
 
     def run(self) -> None:
         """Until it is stopped; with `drain`, until no job is left."""
-        if self._store.jobs.unfinished():
+        if self._patiently(self._store.jobs.unfinished):
             warm_up()
         os.environ.pop("DBOS__CLOUD", None)  # it would turn on DBOS's hosted service and its exporters
         import_extra("dbos", "jobs")
         from runcap.jobs._delivery import Deliveries
 
-        deliveries = Deliveries(self._store, self._owner(), self._receive)
+        deliveries = self._patiently(lambda: Deliveries(self._store, self._owner(), self._receive))
         try:
             self._say(f"Running up to {self._concurrency} jobs at once from {self._store.database.name}")
             # On a thread, so that a store which hangs cannot keep us from stopping.
@@ -74,6 +75,21 @@ class Worker:
             deliveries.close()
         if self._failure:
             raise self._failure
+
+    def _patiently(self, begin: Callable[[], T]) -> T:
+        """A server may be restarting, or starting beside us. One that stays away is a mistake to report."""
+        give_up = time.monotonic() + (START_SECONDS if is_postgres(store_location()) else 0)
+        is_told = False
+        while True:
+            try:
+                return begin()
+            except Stopped as problem:
+                if time.monotonic() >= give_up:
+                    raise
+                if not is_told:
+                    is_told = True
+                    self._say(f"waiting  {problem}")
+                time.sleep(SWEEP_SECONDS)
 
     def _owner(self) -> str:
         return self._store.lease.owner(self._settings.store.lease_seconds)
