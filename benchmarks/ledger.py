@@ -23,7 +23,7 @@ from runcap._budget import only
 from runcap._io import SYNC, finish
 from runcap._status import Basis, Outcome
 from runcap.gate._fit import Ask, Need
-from runcap.gate._hold import Claim, breaker_policy, hold
+from runcap.gate._hold import Claim, breaker_policy, hold, new_call_id
 from runcap.runs import Plan, ending_for, open_run
 from runcap.store import Charge, Health
 
@@ -42,7 +42,7 @@ def calls_a_second(environment, seconds, start, results):
     health = Health(claim.breaker, breaker_policy(run), True, False)
 
     def call():
-        held = finish(hold(run, SYNC, claim, 60))
+        held = finish(hold(run, SYNC, new_call_id(), lambda: claim, 60))
         assert run.store.ledger.settle(held.call.id, Charge(Outcome.OK, Basis.REPORTED, 2000), health)
 
     call()
@@ -67,10 +67,11 @@ def measure(store, settings, processes, seconds):
         children = [context.Process(target=calls_a_second, args=arguments) for _ in range(processes)]
         for child in children:
             child.start()
-        rate = sum(results.get(timeout=seconds + 180) for _ in children)
         for child in children:
             child.join()
-    return rate
+        if any(child.exitcode for child in children):
+            sys.exit("A process failed; see its traceback above.")
+    return sum(results.get() for _ in children)
 
 
 def slow_relay(listener, port):
