@@ -91,22 +91,16 @@ def slow_relay(listener, port):
                 threading.Thread(target=copy, args=way, daemon=True).start()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=5)
-    parser.add_argument("--url")
-    options = parser.parse_args()
+def rates(seconds, url=None):
+    """Each store's name, and its calls a second by one process and by four."""
 
     def row(name, store, settings=ONE_CAP):
-        rates = [measure(store, settings, processes, options.seconds) for processes in (1, 4)]
-        print(f"| {name} | {rates[0]:,.0f} | {rates[1]:,.0f} |", flush=True)
+        return name, [measure(store, settings, processes, seconds) for processes in (1, 4)]
 
-    print(f"Calls a second, on {os.cpu_count()} cores with a load of {os.getloadavg()[0]:.1f} before:")
-    print("| Store | 1 process | 4 processes |\n|---|--:|--:|")
-    if options.url:
-        row("Your server", options.url)
+    if url:
+        yield row("Your server", url)
         return
-    row("SQLite", None)
+    yield row("SQLite", None)
     with ExitStack() as stack:
         server = stack.enter_context(PostgresServer(durable=True))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -115,9 +109,20 @@ def main():
         def database(port):
             return stack.enter_context(server.database()).replace(f":{server.port}/", f":{port}/")
 
-        row("PostgreSQL, same machine", database(server.port))
-        row("PostgreSQL, 1 ms away", database(listener.getsockname()[1]))
-        row("PostgreSQL, 1 ms away, a cap for each process", database(listener.getsockname()[1]), CAP_EACH)
+        yield row("PostgreSQL, same machine", database(server.port))
+        yield row("PostgreSQL, 1 ms away", database(listener.getsockname()[1]))
+        yield row("PostgreSQL, 1 ms away, a cap each", database(listener.getsockname()[1]), CAP_EACH)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--url")
+    options = parser.parse_args()
+    print(f"Calls a second, on {os.cpu_count()} cores with a load of {os.getloadavg()[0]:.1f} before:")
+    print("| Store | 1 process | 4 processes |\n|---|--:|--:|")
+    for name, (one, four) in rates(options.seconds, options.url):
+        print(f"| {name} | {one:,.0f} | {four:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

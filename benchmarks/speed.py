@@ -26,7 +26,7 @@ from workloads import MODEL
 from runcap.testing._server import Server
 
 HERE = Path(__file__).parent
-ROUNDS = 5
+ROUNDS = 9
 STEPS = 200
 missed = []
 

@@ -5,6 +5,7 @@ The peers' environment has no runcap, so nothing is imported at the top that bot
 """
 
 import asyncio
+import gc
 import json
 import os
 import resource
@@ -145,6 +146,7 @@ if __name__ == "__main__":
     )
     work = globals()[sys.argv[1]]()
     work(3)
+    gc.collect()  # imports leave a full collection due, which would land in the measurement
     memory, cpu = peak_bytes(), time.process_time()
     work(int(sys.argv[2]))
     print(json.dumps({"cpu": time.process_time() - cpu, "memory": peak_bytes() - memory}))

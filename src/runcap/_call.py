@@ -1,10 +1,9 @@
 """The record of one HTTP attempt."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
-from typing import Any, Self
 
 from runcap._status import Basis, Outcome
 
@@ -39,16 +38,3 @@ class Call:
     seconds: float | None
     would_refuse: str | None
     """In watch mode, the limit that would have refused this call."""
-
-    @classmethod
-    def from_fields(cls, stored: dict[str, Any]) -> Self:
-        stored |= {
-            "time": datetime.fromtimestamp(stored["time"], UTC),
-            "basis": Basis(stored["basis"]),
-            "outcome": Outcome(stored["outcome"]),
-            "bounded": bool(stored["bounded"]),
-        }
-        return cls(*(stored[name] for name in _FIELDS))
-
-
-_FIELDS = [field.name for field in fields(Call)]

@@ -15,7 +15,7 @@ from runcap._io import IO, on_threads
 from runcap.gate import Terms
 from runcap.runs import LiveRun
 from runcap.transport import Pin, http_client_of, pinned
-from runcap.wire import Api, api_for, dialect
+from runcap.wire import Api, BodyEncoder, api_for, dialect
 
 SDK_OPTIONS = frozenset({"extra_headers", "extra_query", "timeout", "betas"})
 """What `request` may hold for the SDK, rather than for the request's body."""
@@ -59,6 +59,11 @@ class Provider:
             raise UsageError(
                 "This agent has an async client. Use arun, aresume or astream, or a sync client."
             )
+        # Middleware and clients such as Azure's read the body, so they get it as data.
+        is_plain = type(self._client) is _client_class(self._sdk, self._is_async) and not getattr(
+            self._client, "middleware", None
+        )
+        self._encoder = BodyEncoder(api) if is_plain else None
         self.terms = Terms()
         self.host: str = self._client.base_url.host
         self.extra = {name: value for name, value in request.items() if name not in SDK_OPTIONS}
@@ -86,8 +91,9 @@ class Provider:
     async def _send(self, body: dict[str, Any]) -> AsyncGenerator[str, None]:
         stream = bool(body.get("stream"))
         options = self._options(stream)
+        payload = {"content": self._encoder.encode(body)} if self._encoder else {"body": body}
         sent = self._pinned.post(
-            self._path, cast_to=httpx2.Response, body=body, options=options, stream=stream
+            self._path, cast_to=httpx2.Response, options=options, stream=stream, **payload
         )
         response = await sent if self._is_async else sent
         attempt = self.terms.attempt
@@ -130,13 +136,17 @@ class Provider:
             await self._client.close() if self._is_async else self._client.close()
 
 
+def _client_class(sdk: Any, is_async: bool) -> Any:
+    return getattr(sdk, ("Async" if is_async else "") + _CLASSES[sdk.__name__])
+
+
 def _new_client(sdk: Any, is_async: bool) -> Any:
     prefix, variable = "Async" if is_async else "", f"{sdk.__name__.upper()}_API_KEY"
     missing = UsageError(f"No API key: set {variable}. For a local server, any value will do.")
     if sdk.__name__ == "openai" and not os.environ.get(variable):
         raise missing
     http = getattr(sdk, f"Default{prefix}HttpxClient")(verify=_trust())
-    client = getattr(sdk, prefix + _CLASSES[sdk.__name__])(http_client=http)
+    client = _client_class(sdk, is_async)(http_client=http)
     if not any(getattr(client, name, None) for name in ("api_key", "auth_token", "credentials")):
         raise missing
     return client

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -104,15 +105,17 @@ class CallRow(NamedTuple):
     seconds: float | None = None
 
     def public(self) -> Call:
-        return Call.from_fields(
-            self._asdict()
-            | {
-                "labels": json.loads(self.labels),
-                "held_usd": to_usd(self.held_nanos),
-                "usd": to_usd(self.nanos),
-                "total_usd": to_usd(self.total_nanos),
-            }
-        )
+        values = self._asdict() | {
+            "time": datetime.fromtimestamp(self.time, UTC),
+            "labels": json.loads(self.labels),
+            "held_usd": to_usd(self.held_nanos),
+            "usd": to_usd(self.nanos),
+            "total_usd": to_usd(self.total_nanos),
+            "basis": Basis(self.basis),
+            "outcome": Outcome(self.outcome),
+            "bounded": bool(self.bounded),
+        }
+        return Call(*(values[name] for name in Call.__match_args__))
 
 
 class ToolState(StrEnum):

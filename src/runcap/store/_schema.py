@@ -1,10 +1,10 @@
 """The tables, as an append-only list of migrations. A store's format version is how many it has had.
 
 Times are epoch seconds, money is nanodollars, and flags are 0 or 1. `{compact}` marks a table that
-SQLite should keep in its primary key.
+SQLite should keep in its primary key. A delivery's `hook` is the hash of a webhook's URL, which is a
+secret. A job's run is the one with its name and key.
 """
 
-from runcap.store import _schema_alerts, _schema_jobs
 from runcap.store._database import unusable
 
 _FIRST = """
@@ -74,10 +74,41 @@ CREATE TABLE tool_calls (
     name TEXT NOT NULL, arguments TEXT, time DOUBLE PRECISION NOT NULL, verdict TEXT NOT NULL,
     evidence TEXT, state TEXT NOT NULL, executions BIGINT NOT NULL, seconds DOUBLE PRECISION,
     result_chars BIGINT NOT NULL, result TEXT, PRIMARY KEY (run, step, place)
-)
+);
+
+CREATE TABLE alerts (
+    id TEXT PRIMARY KEY, time DOUBLE PRECISION NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL,
+    run TEXT, details TEXT NOT NULL, topic TEXT NOT NULL, place BIGINT NOT NULL
+);
+CREATE INDEX alerts_by_time ON alerts (time);
+CREATE INDEX alerts_by_topic ON alerts (topic, place);
+
+CREATE TABLE deliveries (
+    alert TEXT NOT NULL, hook TEXT NOT NULL, state TEXT NOT NULL, attempts BIGINT NOT NULL,
+    due DOUBLE PRECISION, error TEXT, PRIMARY KEY (alert, hook)
+) {compact};
+CREATE INDEX deliveries_due ON deliveries (hook, due) WHERE due IS NOT NULL;
+
+CREATE TABLE chores (name TEXT PRIMARY KEY, due DOUBLE PRECISION NOT NULL) {compact};
+
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY, agent TEXT NOT NULL, name TEXT NOT NULL, key TEXT NOT NULL, task TEXT,
+    task_hash TEXT NOT NULL, labels TEXT NOT NULL, folder TEXT NOT NULL, place BIGINT NOT NULL,
+    submitted DOUBLE PRECISION NOT NULL, changed DOUBLE PRECISION NOT NULL, due DOUBLE PRECISION NOT NULL,
+    state TEXT NOT NULL, owner TEXT, deliveries BIGINT NOT NULL, crashes BIGINT NOT NULL,
+    crash_step BIGINT NOT NULL, setbacks BIGINT NOT NULL, limits TEXT NOT NULL, retry_epoch BIGINT,
+    scope TEXT, reason TEXT, message TEXT
+);
+CREATE UNIQUE INDEX jobs_by_key ON jobs (key, name);
+CREATE INDEX jobs_by_state ON jobs (state, submitted, place);
+
+CREATE TABLE pauses (
+    scope TEXT NOT NULL, agent TEXT NOT NULL, terms TEXT NOT NULL, binds_others INTEGER NOT NULL,
+    message TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, PRIMARY KEY (scope, agent)
+) {compact}
 """
 
-MIGRATIONS = (";".join(filter(None, (_FIRST, _schema_alerts.TABLES, _schema_jobs.TABLES))),)
+MIGRATIONS = (_FIRST,)
 
 
 def pending_statements(store_name: str, version: int) -> list[str]:

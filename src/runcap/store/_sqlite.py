@@ -17,6 +17,10 @@ BUSY_SECONDS = 10
 TURN_SECONDS = 0.05
 """A thread waits for the file only this long at a time, so that the waits of many do not add up."""
 _BUSY_MEMORY_SECONDS = 1
+_PAGE_BYTES = 2048
+"""A commit writes whole pages, so smaller ones are quicker. At half this, a call would not fit in its own."""
+_CHECKPOINT_PAGES = 4000
+"""A checkpoint waits for the disk twice, and the usual 1,000 pages fill in under a hundred calls."""
 APPLICATION_ID = int.from_bytes(b"rcap")
 
 _FIXES = {
@@ -54,11 +58,13 @@ class SQLite:
             uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
         connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
         return connection
 
     def _migrate(self) -> None:
         if not self._pending():
             return
+        self.rows(f"PRAGMA page_size = {_PAGE_BYTES}")
         self.rows("PRAGMA journal_mode = WAL")
         with self.transaction() as tx:
             # Asked again under the lock: another process may have been first.

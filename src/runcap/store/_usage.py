@@ -8,6 +8,7 @@ limit. So adding or editing a limit never forgets spend, and a new period needs 
 import json
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta, tzinfo
+from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -61,17 +62,23 @@ def zone_of(name: str | None) -> tzinfo:
 
 
 def period_of(limit: Limit, now: float) -> Period:
-    local = datetime.fromtimestamp(int(now), zone_of(limit.timezone))
-    if limit.per == "hour":
-        starts = int(now) - local.minute * 60 - local.second
-        return Period(starts + 3600, starts, limit.each or "")
+    return Period(*_span(limit.per, zone_of(limit.timezone), int(now)), limit.each or "")
+
+
+@lru_cache(maxsize=32)
+def _span(per: str, zone: tzinfo, now: int) -> tuple[int, int]:
+    """Its end and its start."""
+    local = datetime.fromtimestamp(now, zone)
+    if per == "hour":
+        starts = now - local.minute * 60 - local.second
+        return starts + 3600, starts
     first = local.replace(hour=0, minute=0, second=0, fold=0)
-    if limit.per == "day":
+    if per == "day":
         after = first + timedelta(days=1)
     else:
         first = first.replace(day=1)
         after = (first + timedelta(days=32)).replace(day=1)
-    return Period(int(after.timestamp()), int(first.timestamp()), limit.each or "")
+    return int(after.timestamp()), int(first.timestamp())
 
 
 def counted_periods(tx: Transaction, time: float) -> list[Period]:
@@ -108,7 +115,7 @@ def add(tx: Transaction, periods: Iterable[Period], labels: Mapping[str, str], c
 
 def lock(tx: Transaction, periods: Iterable[Period], labels: Mapping[str, str]) -> None:
     for period in periods:
-        tx.lock(f"usage:{period}:{labels.get(period.label, '')}")
+        tx.lock(f"usage:{period.starts}:{period.ends}:{period.label}:{labels.get(period.label, '')}")
 
 
 def allowances(

@@ -100,7 +100,7 @@ class Conversations:
         _store(request, reply, memory)
 
     def _read(self, api: Api, raw: bytes, host: str, path: str) -> Request:
-        key = "input" if api is Api.RESPONSES else "messages"
+        key = api.history_field
         body, known = self._parse(raw, key, hash((api, host)))
         model = _model(body.fields, path)
         root, stored = _root(api, host, body.fields)

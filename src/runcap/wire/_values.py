@@ -12,6 +12,10 @@ class Api(StrEnum):
     CHAT = "openai-chat"
     EMBEDDINGS = "openai-embeddings"
 
+    @property
+    def history_field(self) -> str:
+        return "input" if self is Api.RESPONSES else "messages"
+
 
 class Unreadable(ValueError):
     """A request body that cannot be metered, because it cannot be read."""
