@@ -35,7 +35,8 @@ WORKER = """
     def pay(cents: int) -> str:
         return done("pay")
 
-    agent = runcap.Agent(model, [read, pay], api=api, budget=runcap.Budget(usd=9), commit=lambda r: done("commit"))
+    budget = runcap.Budget(usd=9)
+    agent = runcap.Agent(model, [read, pay], api=api, budget=budget, commit=lambda result: done("commit"))
 """
 ONCE = (
     WORKER

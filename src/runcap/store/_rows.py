@@ -105,7 +105,7 @@ class CallRow(NamedTuple):
     seconds: float | None = None
 
     def public(self) -> Call:
-        values = self._asdict() | {
+        values: dict[str, Any] = self._asdict() | {
             "time": datetime.fromtimestamp(self.time, UTC),
             "labels": json.loads(self.labels),
             "held_usd": to_usd(self.held_nanos),

@@ -3,8 +3,8 @@
 from runcap.wire._apis import api_for, dialect, error_body, error_event
 from runcap.wire._conversations import Conversations
 from runcap.wire._dialect import Dialect
-from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._encoder import BodyEncoder
+from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._meter import Meter
 from runcap.wire._models import gpt_version
 from runcap.wire._request import Conversation, Request
