@@ -13,11 +13,12 @@ from pathlib import Path
 
 import aiohttp
 import psutil
-from workloads import MAX_TOKENS, MODEL, read
+from workloads import MAX_TOKENS, MODEL, TOOL, read
 
 CONCURRENCY = 8
 LOAD_SECONDS = 8
 LATENCY_REQUESTS = 100
+KEY = "sk-benchmark-on-loopback-only"
 _NUMBERS = itertools.count()
 
 
@@ -44,7 +45,7 @@ def serving(command, folder, env):
     offline = {
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-        "LITELLM_MASTER_KEY": "sk-benchmark-on-loopback-only",
+        "LITELLM_MASTER_KEY": KEY,
         "LITELLM_LOG": "ERROR",
     }
     with (folder / "proxy.log").open("w+") as log:
@@ -63,50 +64,68 @@ def serving(command, folder, env):
             child.wait()
 
 
-async def call(session, url):
-    """A new 8 kB prompt each time, so that the gateway has no known history to skip."""
-    number = next(_NUMBERS)
-    body = {"model": MODEL, "max_tokens": MAX_TOKENS, "messages": [{"role": "user", "content": read(number)}]}
-    headers = {
-        "x-api-key": "sk-benchmark-on-loopback-only",
-        "anthropic-version": "2023-06-01",
-        "x-runcap-run": f"run-{number % CONCURRENCY}",
-    }
+def single_calls():
+    """A new 8 kB prompt each time, not streamed: the least work that a proxy can be given."""
+    while True:
+        yield {"messages": [{"role": "user", "content": read(next(_NUMBERS))}]}
+
+
+def agent_steps():
+    """As a coding agent sends them: streamed, with a history that grows by 8 kB a step, for 25 steps."""
+    while True:
+        messages = [{"role": "user", "content": f"Task {next(_NUMBERS)}"}]
+        for _ in range(25):
+            yield {"messages": messages, "tools": [TOOL], "stream": True}
+            page = next(_NUMBERS)
+            call = {"type": "tool_use", "id": f"toolu_{page}", "name": "read", "input": {"page": page}}
+            result = {"type": "tool_result", "tool_use_id": call["id"], "content": read(page)}
+            messages += [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+
+
+TRAFFIC = {"single calls": single_calls, "agent steps": agent_steps}
+
+
+async def call(session, url, fields, run):
+    body = {"model": MODEL, "max_tokens": MAX_TOKENS, **fields}
+    headers = {"x-api-key": KEY, "anthropic-version": "2023-06-01", "x-runcap-run": run}
     began = time.perf_counter()
     async with session.post(f"{url}/v1/messages", json=body, headers=headers) as reply:
         text = await reply.text()
-        assert reply.status == 200, text
+        assert reply.status == 200 and "end_turn" in text, text
     return time.perf_counter() - began
 
 
-async def latency(url):
+async def latency(url, traffic):
     async with aiohttp.ClientSession() as session:
-        return statistics.median([await call(session, url) for _ in range(LATENCY_REQUESTS)])
+        bodies = itertools.islice(traffic(), LATENCY_REQUESTS)
+        return statistics.median([await call(session, url, fields, "latency") for fields in bodies])
 
 
-async def requests_per_cpu_second(process, url):
+async def requests_per_cpu_second(process, url, traffic):
     def cpu():
         return sum(sum(one.cpu_times()[:2]) for one in (process, *process.children(recursive=True)))
 
-    async def client(session):
-        count = 0
-        while time.monotonic() < until:
-            await call(session, url)
-            count += 1
-        return count
+    async def client(session, run):
+        # Whole rounds of 25, so that a slow proxy does not see only the short start of a history.
+        for count, fields in enumerate(traffic()):
+            if time.monotonic() > until and count % 25 == 0:
+                return count
+            await call(session, url, fields, run)
+        return None
 
     async with aiohttp.ClientSession() as session:
         before, until = cpu(), time.monotonic() + LOAD_SECONDS
-        count = sum(await asyncio.gather(*(client(session) for _ in range(CONCURRENCY))))
+        count = sum(await asyncio.gather(*(client(session, f"run-{n}") for n in range(CONCURRENCY))))
         return count / (cpu() - before)
 
 
 def measure(folder, env, upstream, peers):
-    """By proxy: its requests per CPU-second, and the seconds that it adds to one request."""
-    figures = {}
+    """By traffic and proxy: its requests per CPU-second, and the seconds that it adds to one request."""
+    figures = {kind: {} for kind in TRAFFIC}
     for name, command in commands(folder, upstream, peers).items():
         with serving(command, folder, env) as (process, url):
-            asyncio.run(latency(url))  # warms it up
-            added = asyncio.run(latency(url)) - asyncio.run(latency(upstream))
-            figures[name] = asyncio.run(requests_per_cpu_second(process, url)), added
+            for kind, traffic in TRAFFIC.items():
+                asyncio.run(latency(url, traffic))  # warms it up
+                added = asyncio.run(latency(url, traffic)) - asyncio.run(latency(upstream, traffic))
+                figures[kind][name] = asyncio.run(requests_per_cpu_second(process, url, traffic)), added
     return figures

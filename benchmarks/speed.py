@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import sqlite3
 import statistics
 import subprocess
@@ -81,17 +82,13 @@ def loop(bench):
 def gateway(bench):
     figures = proxies.measure(Path(tempfile.mkdtemp(dir=bench.folder)), bench.env(), bench.url, bench.peers)
     titles = {"litellm": "the LiteLLM proxy", "runcap": "`runcap gateway`", "relay": "a bare relay"}
-    for name, title in titles.items():
-        if name in figures:
-            rate, added = figures[name]
-            ratio = rate / figures["litellm"][0] if bench.peers else None
-            figure = f"{rate:,.0f}; adds {added * 1000:.1f} ms"
-            row(
-                f"Requests per CPU-second: {title}",
-                figure,
-                ratio,
-                least=15 if ratio and name == "runcap" else None,
-            )
+    for kind, by_proxy in figures.items():
+        for name in filter(by_proxy.get, titles):
+            rate, added = by_proxy[name]
+            ratio = rate / by_proxy["litellm"][0] if bench.peers else None
+            what, figure = f"Requests per CPU-second, {kind}: {titles[name]}", f"{rate:,.0f}"
+            least = 15 if ratio and name == "runcap" else None
+            row(what, f"{figure}; adds {added * 1000:.1f} ms", ratio, least=least)
 
 
 def holds(bench):
@@ -155,7 +152,27 @@ async def answer(request):
         "stop_sequence": None,
         "usage": {"input_tokens": len(body) // 4, "output_tokens": 500},
     }
-    return web.json_response(reply)
+    return await stream(request, reply) if re.search(rb'"stream": ?true', body) else web.json_response(reply)
+
+
+async def stream(request, reply):
+    """Its 500 tokens in 100 events."""
+    deltas = [
+        {"index": 0, "delta": {"type": "text_delta", "text": f"Some words, part {n}. "}} for n in range(100)
+    ]
+    events = [
+        ("message_start", {"message": reply | {"content": [], "stop_reason": None}}),
+        ("content_block_start", {"index": 0, "content_block": {"type": "text", "text": ""}}),
+        *(("content_block_delta", delta) for delta in deltas),
+        ("content_block_stop", {"index": 0}),
+        ("message_delta", {"delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 500}}),
+        ("message_stop", {}),
+    ]
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    for kind, fields in events:
+        await response.write(f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode())
+    return response
 
 
 def peers_environment():

@@ -123,9 +123,13 @@ def relay():
         async def forward(request):
             headers = {name: value for name, value in request.headers.items() if name.lower() != "host"}
             async with session.post(request.path, data=await request.read(), headers=headers) as reply:
-                return web.Response(
-                    body=await reply.read(), status=reply.status, content_type="application/json"
-                )
+                if reply.content_type == "application/json":
+                    return web.Response(body=await reply.read(), content_type=reply.content_type)
+                response = web.StreamResponse(headers={"content-type": reply.content_type})
+                await response.prepare(request)
+                while chunk := await reply.content.readany():
+                    await response.write(chunk)
+                return response
 
         async with aiohttp.ClientSession(os.environ["ANTHROPIC_BASE_URL"]) as session:
             runner = web.ServerRunner(web.Server(forward, access_log=None))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import socket
 from collections.abc import Callable, Mapping
@@ -58,6 +59,7 @@ async def _serve(server: Server, runs: NamedRuns, listener: socket.socket, ready
             )
     try:
         await server.start(listener)
+        gc.freeze()  # the modules are most of the heap, and need not be walked again
         ready()
         while not stop.is_set():
             with contextlib.suppress(TimeoutError):

@@ -9,8 +9,8 @@ Clients move their cache markers along the last few items, so with markers a sho
 import re
 import threading
 import time
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from runcap.wire._apis import dialect
 from runcap.wire._body import TOO_DEEP, Body, find_opening, fingerprint, parse_whole, split
@@ -29,6 +29,7 @@ MAX_STORED_REPLIES = 8_192
 MAX_MODEL_CHARS = 512
 _LARGEST_OUTPUT_TOKENS = 128_000
 _MARKED_ITEMS = 4
+_HEAD_BYTES = 512
 
 _CACHE_MARKER = re.compile(rb'"cache_control"\s*:\s*\{')
 _LONG_LIFETIME = re.compile(rb'"ttl"\s*:\s*"\d+h"')
@@ -49,13 +50,19 @@ class _Memory:
     conversation: Conversation | None = None
 
 
-class _Start(NamedTuple):
+@dataclass(slots=True)
+class _Start:
     """The bytes of a remembered request's history, with which a later one may begin."""
 
     root: int
     history: memoryview
     memory: _Memory
     cache: int
+    head: int = field(init=False)
+    """Its first bytes, hashed. Most histories differ there, and so need no closer look."""
+
+    def __post_init__(self) -> None:
+        self.head = hash(bytes(self.history[:_HEAD_BYTES])) if len(self.history) >= _HEAD_BYTES else 0
 
 
 # History that a provider holds can be continued from any run, by the id of its last reply.
@@ -150,7 +157,8 @@ class Conversations:
             return parse_whole(raw, key), None
         with self._lock:
             bodies = self._bodies.newest_first()
-        for known in bodies:
+        heads = (0, hash(raw[opening.start : opening.start + _HEAD_BYTES]))
+        for known in [one for one in bodies if one.head in heads]:
             history = known.history
             # The ends tell apart, at once, histories that share a long start.
             end = history[-256:]
