@@ -13,8 +13,7 @@ from runcap.alerts import _courier, _stops, _totals, _webhook
 from runcap.alerts._alert import Alert, Kind, describe, details, log, raise_alert
 from runcap.alerts._courier import flush
 from runcap.alerts._webhook import fields_of, host_of
-from runcap.store import RunRow, Settled, Store
-from runcap.store._alerts import HOUR, AlertRow
+from runcap.store import HOUR, AlertRow, RunRow, Settled, Store
 
 __all__ = [
     "Kind",

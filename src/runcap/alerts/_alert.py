@@ -11,7 +11,7 @@ from runcap._settings import Settings
 from runcap._text import printable
 from runcap.alerts import _courier
 from runcap.alerts._webhook import fields_of, wording
-from runcap.store import RunRow, Store, _alerts
+from runcap.store import POSTS_PER_HOUR, RunRow, Store, digest, record_alert
 
 log = logging.getLogger("runcap.alerts")
 
@@ -78,7 +78,7 @@ def was_raised(store: Store, settings: Settings, kind: Kind, cause: tuple[Hashab
 def raise_alert(store: Store, settings: Settings, alert: Alert, run_id: str | None, labels: str) -> None:
     if was_raised(store, settings, alert.kind, alert.cause):
         return
-    new = _alerts.record(
+    new = record_alert(
         store.database,
         alert.kind.value,
         alert.cause,
@@ -86,11 +86,11 @@ def raise_alert(store: Store, settings: Settings, alert: Alert, run_id: str | No
         printable(alert.message)[:MAX_MESSAGE_CHARS],
         run_id,
         {**alert.details, "labels": json.loads(labels)},
-        [_alerts.digest(url) for url in settings.webhooks],
+        [digest(url) for url in settings.webhooks],
     )
     _raised[store, settings.webhooks, alert.kind, alert.cause] = True
     # Where logging is not set up, warnings go to stderr: that is kept for news that nothing else brings.
     if new and (log.hasHandlers() or alert.kind not in _TOLD_TO_THE_CALLER):
-        level = logging.WARNING if new.place <= _alerts.POSTS_PER_HOUR else logging.INFO
+        level = logging.WARNING if new.place <= POSTS_PER_HOUR else logging.INFO
         log.log(level, "Alert (%s): %s", new.kind, wording(new), extra={"alert": fields_of(new)})
     _courier.wake(store.database, settings.webhooks)

@@ -15,9 +15,7 @@ from collections.abc import Sequence
 from runcap._errors import Stopped
 from runcap._text import printable
 from runcap.alerts._webhook import host_of, post
-from runcap.store import _alerts
-from runcap.store._alerts import Claimed
-from runcap.store._database import Database
+from runcap.store import Claimed, Database, claim_delivery, digest, resolve_delivery, seconds_until_due
 
 log = logging.getLogger("runcap.alerts")
 
@@ -36,7 +34,7 @@ class Courier:
     def __init__(self, database: Database, url: str) -> None:
         self._database = database
         self._url = url
-        self._hooks = [_alerts.digest(url)]
+        self._hooks = [digest(url)]
         self._changed = threading.Condition()
         self._running = False
         self._woken = False
@@ -80,15 +78,15 @@ class Courier:
 
     def _post_next(self) -> float | None:
         """Returns the seconds until there may be more to do, or None if nothing waits."""
-        seconds = _alerts.seconds_until_due(self._database, self._hooks)
-        if seconds == 0 and (claimed := _alerts.claim(self._database, self._hooks, CLAIM_SECONDS)):
+        seconds = seconds_until_due(self._database, self._hooks)
+        if seconds == 0 and (claimed := claim_delivery(self._database, self._hooks, CLAIM_SECONDS)):
             self._post(claimed)
         return seconds
 
     def _post(self, claimed: Claimed) -> None:
         failure = post(self._url, claimed.alert)
         if failure is None:
-            _alerts.resolve(self._database, claimed, None, None)
+            resolve_delivery(self._database, claimed, None, None)
             return
         wait = None
         if failure.retryable and claimed.attempt < ATTEMPTS:
@@ -102,7 +100,7 @@ class Courier:
             failure.why,
             "It was given up." if wait is None else "It will be tried again.",
         )
-        _alerts.resolve(self._database, claimed, failure.why, wait)
+        resolve_delivery(self._database, claimed, failure.why, wait)
 
 
 _couriers: dict[tuple[Database, str], Courier] = {}

@@ -9,8 +9,7 @@ from runcap._settings import Limit, Settings
 from runcap._status import Reason
 from runcap.alerts._alert import Alert, Kind, describe, details
 from runcap.alerts._totals import amount_of
-from runcap.store import LIMIT_COLUMNS, Allowance, RunRow, Store
-from runcap.store._usage import Totals, period_of
+from runcap.store import LIMIT_COLUMNS, Allowance, RunRow, Store, Totals, period_of
 
 _ALERTED = (*LIMIT_COLUMNS, Reason.CALLS, Reason.LOOP, Reason.NESTING)
 

@@ -16,8 +16,19 @@ from runcap._settings import Limit, Settings
 from runcap._status import Reason
 from runcap._text import counted
 from runcap.alerts._alert import FEATURE, Alert, Kind, Memory, details, was_raised
-from runcap.store import Allowance, CallRow, Store, _alerts, zone_of
-from runcap.store._usage import Period, Totals, period_of, start_counting
+from runcap.store import (
+    HOUR,
+    Allowance,
+    CallRow,
+    Period,
+    Store,
+    Totals,
+    period_of,
+    start_counting,
+    trailing_nanos,
+    usage_totals,
+    zone_of,
+)
 
 THRESHOLD_PERCENT = 80
 SPIKE_FACTOR = 3
@@ -101,8 +112,8 @@ def _find_gauges(settings: Settings, call: CallRow) -> Iterator[_Gauge]:
             if size := amount_of(limit, unit):
                 yield _Gauge(Kind.THRESHOLD, limit, period, labels.get(period.label, ""), unit, size)
     if FEATURE in labels:
-        starts, floor = int(call.time // _alerts.HOUR) * _alerts.HOUR, settings.alerts.spike_floor_usd
-        hour = Period(starts + _alerts.HOUR, starts, FEATURE)
+        starts, floor = int(call.time // HOUR) * HOUR, settings.alerts.spike_floor_usd
+        hour = Period(starts + HOUR, starts, FEATURE)
         yield _Gauge(Kind.SPIKE, _by_feature_and_hour(), hour, labels[FEATURE], Reason.USD, to_nanos(floor))
 
 
@@ -114,10 +125,10 @@ def _is_far_off(store: Store, gauge: _Gauge, call: CallRow) -> bool:
 
 def _read(store: Store, gauges: list[_Gauge]) -> dict[tuple[Period, str], Totals]:
     counters = list({(gauge.period, gauge.value) for gauge in gauges})
-    totals = _alerts.totals(store.database, counters)
+    totals = usage_totals(store.database, counters)
     if gauges[-1].kind == Kind.SPIKE and (gauges[-1].period, gauges[-1].value) not in totals:
         start_counting(store.database, [gauges[-1].limit])  # once an hour, for all processes
-        return _alerts.totals(store.database, counters)
+        return usage_totals(store.database, counters)
     return totals
 
 
@@ -135,7 +146,7 @@ def _average_nanos(store: Store, gauge: _Gauge) -> int | None:
     key = store, gauge.cause
     average: int | None = _baselines.get(key, -1)
     if average == -1:
-        hours = _alerts.trailing_nanos(store.database, gauge.period, gauge.value)
+        hours = trailing_nanos(store.database, gauge.period, gauge.value)
         average = _baselines[key] = sum(hours) // len(hours) if hours else None
     return average
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from runcap._text import printable
-from runcap.store._alerts import POSTS_PER_HOUR, AlertRow
+from runcap.store import POSTS_PER_HOUR, AlertRow
 
 TIMEOUT_SECONDS = 10
 _SLACK_CHARS = 2_900

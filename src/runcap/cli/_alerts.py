@@ -11,8 +11,7 @@ from runcap._text import counted, printable
 from runcap.alerts import Kind, fields_of, host_of, send_test
 from runcap.cli._options import Json
 from runcap.cli._output import EXIT_FAILED, print_json, print_table, say
-from runcap.store import open_store, zone_of
-from runcap.store._alerts import AlertRow, Delivery, latest_alerts
+from runcap.store import AlertRow, Delivery, latest_alerts, open_store, zone_of
 
 _MOST = 100_000
 

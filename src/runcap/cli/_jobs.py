@@ -19,8 +19,7 @@ from runcap._text import counted, printable
 from runcap.cli._options import Json, Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
 from runcap.cli._output import EXIT_FAILED, print_json, print_table, say
 from runcap.cli._store import current_store
-from runcap.store import Store, open_store
-from runcap.store._jobs import DeadLetter, dead_letters
+from runcap.store import DeadLetter, Store, dead_letters, open_store
 
 MAX_CONCURRENCY = 500
 _EXIT_SECONDS = 6

@@ -28,8 +28,8 @@ from runcap.alerts import host_of
 from runcap.cli._options import Json
 from runcap.cli._output import EXIT_USAGE, print_json, print_table, say
 from runcap.cli._store import current_store
-from runcap.store import Store, _prune, open_store, zone_of
-from runcap.store._alerts import latest_alerts
+from runcap.store import Store, latest_alerts, month_start, open_store, zone_of
+from runcap.store import prune as prune_store
 
 _MISNAMED = re.compile(r"\.?runcap\.(toml(\.txt|\.toml)?|tml|txt)", re.IGNORECASE)
 _RECENT_RUNS = 1_000
@@ -213,12 +213,12 @@ def prune(
         raise UsageError(
             "Say how much to keep, as in `runcap prune --days 30`, or set retention_days under [store]."
         )
-    pruned = _prune.prune(current_store().database, days, dry_run=dry_run)
+    pruned = prune_store(current_store().database, days, dry_run=dry_run)
     since = datetime.fromtimestamp(pruned.records_before, UTC)
     if as_json:
         print_json(pruned._asdict() | {"records_before": since, "dry_run": dry_run})
         return
     transcripts, calls, runs, alerts = map(counted, pruned[:4], ("transcript", "call", "run", "alert"))
     print(f"{'Would remove' if dry_run else 'Removed'} {transcripts}, {calls}, {runs} and {alerts}.")
-    if pruned.records_before == _prune.month_start(datetime.now(UTC).timestamp()):
+    if pruned.records_before == month_start(datetime.now(UTC).timestamp()):
         print(f"Records since {since:%Y-%m-%d %H:%M} UTC stay, since a monthly limit may count them.")

@@ -20,9 +20,7 @@ import sqlalchemy
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer
 from dbos import error as dbos_errors
 
-from runcap.store import Store, store_location
-from runcap.store._database import unusable
-from runcap.store._jobs import JobRow
+from runcap.store import JobRow, Store, postgres_settings, unusable
 
 _APPLICATION = "runcap"
 _VERSION = "1"
@@ -121,12 +119,9 @@ def _wake() -> None:
 
 def _postgres_engine() -> sqlalchemy.Engine:
     """libpq reads the URL, as it does for the ledger, and DBOS never sees the password."""
-    from runcap.store._postgres import connection_settings
-
-    settings = connection_settings(store_location())
     return sqlalchemy.create_engine(
         "postgresql+psycopg://",
-        connect_args=settings | {"prepare_threshold": None},
+        connect_args=postgres_settings() | {"prepare_threshold": None},
         pool_pre_ping=True,
         pool_size=3,
         max_overflow=4,

@@ -8,8 +8,7 @@ from runcap._money import dollars
 from runcap._settings import Settings
 from runcap._status import Reason, Status
 from runcap.jobs import _pauses
-from runcap.store import Ending, RunRow, Store
-from runcap.store._jobs import JobRow, JobState
+from runcap.store import Ending, JobRow, JobState, RunRow, Store
 
 MAX_CRASHES = 3
 """In a row, with no step between them."""

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from runcap._money import to_nanos
 from runcap._settings import Limit, Settings
-from runcap.store import Allowance, RunRow, Store
-from runcap.store._jobs import JobRow, Pause
+from runcap.store import Allowance, JobRow, Pause, RunRow, Store
 
 LIMIT_SECONDS = 300
 """A limit that looks the same is tried again this often, since holds in the way may have gone."""

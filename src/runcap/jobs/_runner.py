@@ -23,8 +23,7 @@ from runcap._text import printable, storable
 from runcap.agent import Agent, adapted, load_agent, resumed_events, started_events
 from runcap.jobs._fate import Kind, Report, may_go_on, run_of
 from runcap.jobs._submit import check_time_limit
-from runcap.store import RunRow, open_store
-from runcap.store._jobs import JobRow
+from runcap.store import JobRow, RunRow, open_store
 
 log = logging.getLogger("runcap")
 

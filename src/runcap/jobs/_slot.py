@@ -19,8 +19,7 @@ from typing import Any
 from runcap._errors import Stopped
 from runcap.jobs import _runner
 from runcap.jobs._fate import Kind, Report, run_of
-from runcap.store import Store
-from runcap.store._jobs import JobRow
+from runcap.store import JobRow, Store
 
 OVERDUE_SECONDS = 1.5
 """How long after its time limit a run has to end by itself."""

@@ -12,8 +12,7 @@ from runcap._settings import load_settings
 from runcap._text import check_labels, check_name, storable
 from runcap.agent import load_agent
 from runcap.runs import task_hash
-from runcap.store import open_store
-from runcap.store._jobs import JobRow
+from runcap.store import JobRow, open_store
 
 MAX_TASK_CHARS = 1_000_000
 

@@ -14,9 +14,7 @@ from runcap._settings import load_settings
 from runcap.jobs import _pauses
 from runcap.jobs._fate import Fate, Kind, Report
 from runcap.jobs._slot import Slot, warm_up
-from runcap.store import is_postgres, open_store, store_location
-from runcap.store._database import unusable
-from runcap.store._jobs import JobRow, JobState, Pause
+from runcap.store import JobRow, JobState, Pause, is_postgres, open_store, store_location, unusable
 
 T = TypeVar("T")
 

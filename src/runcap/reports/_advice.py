@@ -7,8 +7,7 @@ from typing import NamedTuple
 from runcap._money import NANOS_PER_USD
 from runcap._status import Status
 from runcap.reports._report import Report, rank
-from runcap.store import Store
-from runcap.store._queries import RunBrief, largest_hold_nanos
+from runcap.store import RunBrief, Store, largest_hold_nanos
 
 MOST_ADVISED = 10
 _CENT_NANOS = NANOS_PER_USD // 100

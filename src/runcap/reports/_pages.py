@@ -18,10 +18,21 @@ from runcap.reports import _charts
 from runcap.reports._periods import Unit, parse_period
 from runcap.reports._report import LABEL, Ended, build_report
 from runcap.reports._timeline import aligned, duration, kept_result, place_of, read_timeline, words_for
-from runcap.store import ALL, Allowance, RunRow, Store, is_postgres, open_store, store_location, zone_of
-from runcap.store import _queries as queries
-from runcap.store._alerts import latest_alerts
-from runcap.store._jobs import dead_letters
+from runcap.store import (
+    ALL,
+    Allowance,
+    RunRow,
+    Store,
+    dead_letters,
+    is_postgres,
+    latest_alerts,
+    latest_runs,
+    live_runs,
+    open_store,
+    peek_allowances,
+    store_location,
+    zone_of,
+)
 
 FOLDER = Path(__file__).with_name("_page")
 RANGES = ("24h", "7d", "14d", "30d", "90d")
@@ -89,8 +100,8 @@ class Pages:
             latches=[latch for latch in latches if latch.name != ALL],
             breakers=store.breakers.open(),
             gauges=_gauges(store, settings, {latch.name for latch in latches}),
-            live=queries.live_runs(database),
-            latest=queries.latest_runs(database, LISTED),
+            live=live_runs(database),
+            latest=latest_runs(database, LISTED),
             alerts=alerts,
             alerted={run.id: run for run in (store.runs.get(alerted) if alerted else ())},
             dead=dead_letters(database),
@@ -149,9 +160,7 @@ def _summarise(store: Store, zone: tzinfo, since: str, by: str | None) -> dict[s
     unit: Unit = "hour" if since.endswith("h") else "day"
     period = parse_period(since, None, now, zone)
     if by is None or not (by == "model" or by.startswith(LABEL)):
-        featured = any(
-            "feature" in json.loads(run.labels) for run in queries.latest_runs(store.database, 200)
-        )
+        featured = any("feature" in json.loads(run.labels) for run in latest_runs(store.database, 200))
         by = f"{LABEL}feature" if featured else "model"
     report = build_report(store, period, by, unit=unit)
     series, midnight = _charts.series_of(report), period.span("day", now)[0]
@@ -193,7 +202,7 @@ def _endings(endings: list[Ended]) -> list[tuple[str, str, int, int]]:
 def _gauges(store: Store, settings: Settings, latched: set[str]) -> list[Gauge]:
     """The fullest few allowances of each limit."""
     gauges = []
-    for allowances in queries.peek_allowances(store.database, settings.limits):
+    for allowances in peek_allowances(store.database, settings.limits):
         usd, calls, found = allowances[0].limit.usd, allowances[0].limit.calls, []
         for allowance in allowances:
             used, tripped = allowance.used, allowance.limit.latch and allowance.name in latched

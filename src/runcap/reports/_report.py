@@ -17,9 +17,7 @@ from typing import NamedTuple
 
 from runcap._status import Status
 from runcap.reports._periods import Period, Unit
-from runcap.store import RunRow, Store
-from runcap.store import _queries as queries
-from runcap.store._queries import RunBrief, Slice, Spend
+from runcap.store import RunBrief, RunRow, Slice, Spend, Store, first_call_time, runs_started, spend_slices
 
 DEAREST_RUNS = 8
 LABEL = "label:"
@@ -140,18 +138,18 @@ def _in_order(report: Report) -> list[str]:
 
 def _slices(store: Store, period: Period, unit: Unit) -> Iterator[tuple[float, Slice]]:
     """One small query for each hour or day that had a call, so the time grows as the rows do."""
-    time = queries.first_call_time(store.database, period.since)
+    time = first_call_time(store.database, period.since)
     while time is not None and time < period.until:
         starts, ends = period.span(unit, time)
         ends = max(ends, time + 1)  # a clock that was set back across midnight must not stall us
-        for part in queries.slices(store.database, time, min(ends, period.until)):
+        for part in spend_slices(store.database, time, min(ends, period.until)):
             yield starts, part
-        time = queries.first_call_time(store.database, ends)
+        time = first_call_time(store.database, ends)
 
 
 def _add_runs(store: Store, report: Report, group_of: Callable[[float, RunBrief], str | None]) -> None:
     period = report.period
-    found = queries.runs_started(store.database, period.since, period.until, with_models=report.by == "model")
+    found = runs_started(store.database, period.since, period.until, with_models=report.by == "model")
     runs = [(run, name) for run in found if (name := group_of(run.started, run)) is not None]
     enclosing = {ancestor for run, _ in runs for ancestor in run.ancestors.split()}
     working = {run.id for run, _ in runs if run.id in enclosing and run.steps}

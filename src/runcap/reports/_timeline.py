@@ -14,8 +14,7 @@ from runcap._errors import UsageError
 from runcap._money import dollars, to_usd
 from runcap._status import Basis, Outcome, Reason, Status
 from runcap._text import counted
-from runcap.store import LIMIT_COLUMNS, CallRow, Entry, RunRow, Store, ToolRow, ToolState
-from runcap.store._queries import children
+from runcap.store import LIMIT_COLUMNS, CallRow, Entry, RunRow, Store, ToolRow, ToolState, child_runs
 
 Json = dict[str, Any]
 
@@ -99,7 +98,7 @@ def _moments(store: Store, run: RunRow, entries: list[Entry]) -> Iterator[Moment
     asked = {entry.body["step"]: entry.time for entry in entries if entry.kind == "reply"}
     for tool in store.journal.tool_calls(run.id):
         yield Moment(asked.get(tool.step, tool.time), "tool", tool.step, tool)
-    for child in children(store.database, run.id):
+    for child in child_runs(store.database, run.id):
         yield Moment(child.started, "run", None, child)
     for entry in entries:
         if entry.kind in _NOTED:

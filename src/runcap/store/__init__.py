@@ -1,42 +1,119 @@
 """The ledger, runs and checkpoints, on SQLite or PostgreSQL."""
 
+from typing import Any
+
+from runcap.store._alerts import (
+    HOUR,
+    POSTS_PER_HOUR,
+    AlertRow,
+    Claimed,
+    Delivery,
+    claim_delivery,
+    digest,
+    latest_alerts,
+    record_alert,
+    resolve_delivery,
+    seconds_until_due,
+    trailing_nanos,
+    usage_totals,
+)
 from runcap.store._breakers import Breaker
 from runcap.store._breakers import Policy as BreakerPolicy
+from runcap.store._database import Database, unusable
+from runcap.store._jobs import DeadLetter, JobRow, JobState, Pause, dead_letters
 from runcap.store._journal import ToolHealth
 from runcap.store._ledger import ALL, Charge, Health, Latch, Position, Settled
-from runcap.store._prune import prune_if_due
+from runcap.store._prune import month_start, prune, prune_if_due
+from runcap.store._queries import (
+    RunBrief,
+    Slice,
+    Spend,
+    child_runs,
+    first_call_time,
+    largest_hold_nanos,
+    latest_runs,
+    live_runs,
+    peek_allowances,
+    runs_started,
+    spend_slices,
+)
 from runcap.store._rows import CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
 from runcap.store._runs import LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
 from runcap.store._store import Store, close_stores, is_postgres, open_store, store_location
-from runcap.store._usage import Allowance, zone_of
+from runcap.store._usage import Allowance, Period, Totals, period_of, start_counting, zone_of
 
 __all__ = [
     "ALL",
+    "HOUR",
     "LIMIT_COLUMNS",
+    "POSTS_PER_HOUR",
+    "AlertRow",
     "Allowance",
     "Breaker",
     "BreakerPolicy",
     "CallRow",
     "Charge",
+    "Claimed",
+    "Database",
+    "DeadLetter",
+    "Delivery",
     "Ending",
     "Entry",
     "Health",
+    "JobRow",
+    "JobState",
     "Latch",
     "Nesting",
     "NewEntry",
     "Opened",
+    "Pause",
+    "Period",
     "Position",
+    "RunBrief",
     "RunRow",
     "Settled",
+    "Slice",
+    "Spend",
     "Store",
     "ToolHealth",
     "ToolRow",
     "ToolState",
+    "Totals",
     "check_epoch",
+    "child_runs",
+    "claim_delivery",
     "close_stores",
+    "dead_letters",
+    "digest",
+    "first_call_time",
     "is_postgres",
+    "largest_hold_nanos",
+    "latest_alerts",
+    "latest_runs",
+    "live_runs",
+    "month_start",
     "open_store",
+    "peek_allowances",
+    "period_of",
+    "postgres_settings",
+    "prune",
     "prune_if_due",
+    "record_alert",
+    "resolve_delivery",
+    "runs_started",
+    "seconds_until_due",
+    "spend_slices",
+    "start_counting",
     "store_location",
+    "trailing_nanos",
+    "unusable",
+    "usage_totals",
     "zone_of",
 ]
+
+
+def postgres_settings() -> dict[str, Any]:
+    """What libpq is given for the store's URL. The import waits, since psycopg is an extra."""
+    from runcap.store._postgres import connection_settings
+
+    return connection_settings(store_location())

@@ -58,7 +58,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:24]
 
 
-def record(
+def record_alert(
     database: Database,
     kind: str,
     cause: Sequence[object],
@@ -125,7 +125,7 @@ def seconds_until_due(database: Database, hooks: Sequence[str]) -> float | None:
     return max(0, rows[0][3] - now) if rows else None
 
 
-def claim(database: Database, hooks: Sequence[str], seconds: float) -> Claimed | None:
+def claim_delivery(database: Database, hooks: Sequence[str], seconds: float) -> Claimed | None:
     """Take a delivery that is due. If no outcome is saved within `seconds`, it is due again."""
     with database.transaction() as tx:
         tx.lock("deliveries")
@@ -140,7 +140,9 @@ def claim(database: Database, hooks: Sequence[str], seconds: float) -> Claimed |
         return None
 
 
-def resolve(database: Database, claimed: Claimed, error: str | None, retry_seconds: float | None) -> None:
+def resolve_delivery(
+    database: Database, claimed: Claimed, error: str | None, retry_seconds: float | None
+) -> None:
     """Save how an attempt went. A failure with no `retry_seconds` is final."""
     state = Delivery.SENT if error is None else Delivery.FAILED if retry_seconds is None else Delivery.PENDING
     with database.transaction() as tx:
@@ -151,7 +153,9 @@ def resolve(database: Database, claimed: Claimed, error: str | None, retry_secon
         )
 
 
-def totals(database: Database, counters: Sequence[tuple[Period, str]]) -> dict[tuple[Period, str], Totals]:
+def usage_totals(
+    database: Database, counters: Sequence[tuple[Period, str]]
+) -> dict[tuple[Period, str], Totals]:
     """The running totals of these periods and label values, in one query. Uncounted ones are left out."""
     one = "SELECT * FROM usage WHERE ends = ? AND starts = ? AND label = ? AND value = ?"
     values = [part for period, value in counters for part in (*period, value)]
@@ -165,4 +169,4 @@ def trailing_nanos(database: Database, hour: Period, value: str) -> list[int]:
         (Period(hour.ends - back * HOUR, hour.starts - back * HOUR, hour.label), value)
         for back in range(1, TRAILING_HOURS + 1)
     ]
-    return [used.spent_nanos for used in totals(database, earlier).values() if used.spent_nanos]
+    return [used.spent_nanos for used in usage_totals(database, earlier).values() if used.spent_nanos]

@@ -69,7 +69,7 @@ _SLICES = (
 _FIRST_MODEL = "coalesce(model, (SELECT model FROM calls WHERE run = runs.id ORDER BY id LIMIT 1))"
 
 
-def slices(database: Database, since: float, until: float) -> Iterator[Slice]:
+def spend_slices(database: Database, since: float, until: float) -> Iterator[Slice]:
     for model, labels, would_refuse, *sums in database.rows(_SLICES, (since, until)):
         yield Slice(model, labels, would_refuse, Spend._make(map(int, sums)))
 
@@ -90,7 +90,7 @@ def largest_hold_nanos(database: Database, run_id: str) -> int:
     return int(database.rows("SELECT max(held_nanos) FROM calls WHERE run = ?", (run_id,))[0][0] or 0)
 
 
-def children(database: Database, run_id: str) -> list[RunRow]:
+def child_runs(database: Database, run_id: str) -> list[RunRow]:
     return [RunRow(*row) for row in database.rows(f"{SELECT_RUNS} WHERE parent = ?", (run_id,))]
 
 
