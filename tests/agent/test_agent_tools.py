@@ -287,3 +287,14 @@ def test_check_tools_passes_a_sound_agent_and_leaves_no_trace(tmp_path):
 def test_check_tools_names_what_is_unsound(options, problem):
     with pytest.raises(AssertionError, match=problem):
         check_tools(agent_on(tools=[search], **options))
+
+
+def test_a_tool_that_returns_nothing_when_it_works_has_no_failures_in_a_row(provider, configure):
+    configure("[tools]\nbreaker_failures = 2")
+
+    def notify(n: int) -> None:
+        if n % 2:
+            raise ToolError("Busy")
+
+    provider.script = [*calls("notify", *({"n": n} for n in range(6))), "Done."]
+    assert agent_on(tools=[notify], loops="off").run("Go").tool_counts == {"notify": 6}

@@ -35,7 +35,9 @@ def returned(value: object) -> Told:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if value is None or (isinstance(value, str) and not value.strip()):
-        return Told(ToolState.EMPTY, "The tool returned nothing (an empty result), so it may have failed.")
+        # It opens no breaker, so it must close one: some tools return nothing whenever they work.
+        text = "The tool returned nothing (an empty result), so it may have failed."
+        return Told(ToolState.EMPTY, text, healthy=True)
     text = value if isinstance(value, str) else _as_json(value)
     if text in ("[]", "{}") and not isinstance(value, str):
         text += " (The tool ran and found nothing: no results.)"
