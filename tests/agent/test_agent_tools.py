@@ -298,3 +298,14 @@ def test_a_tool_that_returns_nothing_when_it_works_has_no_failures_in_a_row(prov
 
     provider.script = [*calls("notify", *({"n": n} for n in range(6))), "Done."]
     assert agent_on(tools=[notify], loops="off").run("Go").tool_counts == {"notify": 6}
+
+
+def test_an_outage_opens_the_breaker_though_an_argument_is_part_of_one_of_its_words(provider):
+    def lookup(name: str, limit: int, language: str) -> str:
+        raise ToolError("HTTP 503: down for maintenance", retryable=False)
+
+    agent, counts = agent_on(tools=[lookup]), []
+    for _ in range(6):
+        provider.script = [ToolCall("lookup", {"name": "Acme", "limit": 5, "language": "en"}), "Done."]
+        counts.append(agent.run("Go").tool_counts)
+    assert counts == [{"lookup": 1}] * 5 + [{}]

@@ -1,6 +1,7 @@
 """What the model is told about a tool call. No exception's text is ever part of it, but `ToolError`'s."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ def raised(error: BaseException, arguments: object, side_effect: bool) -> Told:
         if error.retryable:
             return Told(ToolState.FAILED, text, False, error.hint)
         # "No customer named Acme" is about this call, and must not shut the tool for all others.
-        about_call = any(value in str(error.message) for value in _values(arguments))
+        about_call = any(_quotes(str(error.message), value) for value in _values(arguments))
         return Told(ToolState.REFUSED, text, None if about_call else False, error.hint)
     if isinstance(error, Stopped):
         return lost(f"The tool was stopped by a limit ({error.reason}).", side_effect)._replace(healthy=None)
@@ -105,3 +106,10 @@ def extract(text: str, max_chars: int) -> str:
 def _values(arguments: object) -> list[str]:
     values = arguments.values() if isinstance(arguments, dict) else ()
     return [str(v) for v in values if type(v) is int or (isinstance(v, str) and len(v) > 1)]
+
+
+def _quotes(message: str, value: str) -> bool:
+    """Whether it stands there whole: `limit=5` is not in "HTTP 503", nor `lang="en"` in "maintenance"."""
+    return value in message and bool(
+        re.search(rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9])", message)
+    )
