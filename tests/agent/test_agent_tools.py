@@ -116,6 +116,8 @@ def test_leaked_trace_reaches_the_log_and_never_the_model(provider, caplog, mode
         (None, "may have failed"),
         (" \n", "may have failed"),
         ([], "found nothing"),
+        ({}.values(), "found nothing"),
+        ([ToolError("Down", hint="Go on.")], '"hint":"Go on."'),
         (0, "0"),
         ({"größe": {1}}, '{"größe":[1]}'),
         (b"caf\xc3\xa9", "café"),
@@ -309,3 +311,18 @@ def test_an_outage_opens_the_breaker_though_an_argument_is_part_of_one_of_its_wo
         provider.script = [ToolCall("lookup", {"name": "Acme", "limit": 5, "language": "en"}), "Done."]
         counts.append(agent.run("Go").tool_counts)
     assert counts == [{"lookup": 1}] * 5 + [{}]
+
+
+def test_an_exception_among_a_tools_results_reaches_the_log_and_never_the_model(provider, caplog):
+    async def fetch(host):
+        if host == "b":
+            raise ConnectionError("db7.internal refused")
+        return "found"
+
+    async def search() -> list:
+        return await asyncio.gather(fetch("a"), fetch("b"), return_exceptions=True)
+
+    provider.script = [ToolCall("search", {}), "Done."]
+    agent_on(tools=[search]).run("Go")
+    assert json.loads(told(provider)[0]) == ["found", {"error": "The tool failed with an internal error."}]
+    assert "db7.internal" in caplog.text

@@ -1,8 +1,9 @@
 """What the model is told about a tool call. No exception's text is ever part of it, but `ToolError`'s."""
 
 import json
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import ItemsView, Iterable, KeysView, ValuesView
 from typing import NamedTuple
 
 import pydantic_core
@@ -11,6 +12,9 @@ from runcap._errors import Stopped, ToolError
 from runcap._text import storable
 from runcap.store import ToolState
 
+log = logging.getLogger("runcap")
+
+_INTERNAL = "The tool failed with an internal error."
 _GO_ON = "Go on without it, and say in your answer what is missing."
 _UNKNOWN = "Its outcome is unknown: the action may have happened. It will not be run again; say so."
 _HEAD_SHARE = 0.8
@@ -47,9 +51,19 @@ def returned(value: object) -> Told:
 
 def _as_json(value: object) -> str:
     try:
-        return pydantic_core.to_json(value, fallback=str, bytes_mode="base64").decode()
+        return pydantic_core.to_json(value, fallback=_plain, bytes_mode="base64").decode()
     except pydantic_core.PydanticSerializationError:
-        return json.dumps(value, default=str)  # it can spell out a lone surrogate, as in a file's name
+        return json.dumps(value, default=_plain)  # it can spell out a lone surrogate, as in a file's name
+
+
+def _plain(value: object) -> object:
+    """What stands for a value that has no JSON form."""
+    if isinstance(value, ToolError):
+        return json.loads(failure(value.message, retryable=value.retryable, hint=value.hint))
+    if isinstance(value, BaseException):  # as `asyncio.gather(return_exceptions=True)` gives
+        log.error("A tool returned an exception.", exc_info=value)
+        return {"error": _INTERNAL}
+    return list(value) if isinstance(value, KeysView | ValuesView | ItemsView) else str(value)
 
 
 def raised(error: BaseException, arguments: object, side_effect: bool) -> Told:
@@ -62,7 +76,7 @@ def raised(error: BaseException, arguments: object, side_effect: bool) -> Told:
         return Told(ToolState.REFUSED, text, None if about_call else False, error.hint)
     if isinstance(error, Stopped):
         return lost(f"The tool was stopped by a limit ({error.reason}).", side_effect)._replace(healthy=None)
-    return lost("The tool failed with an internal error.", side_effect)
+    return lost(_INTERNAL, side_effect)
 
 
 def lost(what: str, side_effect: bool) -> Told:
