@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 
 from runcap.cli import build_app
 from runcap.jobs import Worker, _worker
-from runcap.store import open_store
-from runcap.store._jobs import dead_letters
+from runcap.store import dead_letters, open_store
 from runcap.testing import Fault, Reply, ToolCall
 
 

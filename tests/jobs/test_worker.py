@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import threading
 import time
@@ -225,6 +226,23 @@ def test_sigterm_saves_the_step_in_flight_and_hands_jobs_back(queue, provider, m
     queue.drain()
     assert queue.states() == {"sending": "done", "slow": "done"}
     assert len(queue.notes("sent")) == 1 and len(provider.requests) == 5
+
+
+def test_sigterm_to_every_process_of_a_worker_still_lets_a_tool_finish(queue):
+    """As systemd stops a service."""
+    submit("queued:agent", "send read", key="sending")
+    worker = queue.start()
+    wait_until(lambda: queue.notes("sent"))
+    family = psutil.Process(worker.pid).children(recursive=True)
+    for pid in [worker.pid, *(process.pid for process in family)]:
+        os.kill(pid, signal.SIGTERM)
+    time.sleep(1.5)
+    Path("go").touch()
+    assert worker.wait(30) == 0
+    store = open_store()
+    assert [row.state for row in store.journal.tool_calls(store.runs.find("sending").id)] == ["ok"]
+    assert store.database.rows("SELECT state, crashes FROM jobs") == [("waiting", 0)]
+    wait_until(lambda: all(is_gone(process.pid) for process in family), 10)
 
 
 def test_a_living_worker_takes_over_from_a_killed_one(each_store, queue, provider):

@@ -46,6 +46,8 @@ def serve(worker: Connection, environment: dict[str, str]) -> None:
     _log_to_stderr()
     runner = _Runner(worker)
     signal.signal(signal.SIGTERM, lambda *_: runner.leave())
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # see `_slot.warm_up`
     threading.Thread(target=runner.listen, name="runcap-worker", daemon=True).start()
     # One loop for all its jobs, since an agent's async client is tied to the first that it meets.
     asyncio.new_event_loop().run_until_complete(runner.work())

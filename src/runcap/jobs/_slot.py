@@ -37,11 +37,20 @@ _PRELOADED = [_runner.__name__, "anthropic", "openai", "genai_prices.data", "run
 
 
 def warm_up() -> None:
+    """systemd sends SIGTERM to every process of a service, and a slot whose server is gone counts as dead.
+
+    So the server inherits a mask that blocks it. It still ends once the worker and its slots have.
+    """
     if _FORKS:
-        from multiprocessing import forkserver
+        from multiprocessing import forkserver, resource_tracker
 
         forkserver.set_forkserver_preload(_PRELOADED)
-        forkserver.ensure_running()
+        resource_tracker.ensure_running()  # first, since starting it clears the mask
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Lost(Exception):
