@@ -1,11 +1,12 @@
 """Tool calls that go well, and every way in which they go wrong."""
 
 import asyncio
+import contextlib
 import json
 import threading
 
 import pytest
-from support import agent_on, drive, each_api, page_text, python
+from support import agent_on, drive, each_api, page_text, python, wait_until
 
 import runcap
 from runcap import Budget, ToolError
@@ -326,3 +327,20 @@ def test_an_exception_among_a_tools_results_reaches_the_log_and_never_the_model(
     agent_on(tools=[search]).run("Go")
     assert json.loads(told(provider)[0]) == ["found", {"error": "The tool failed with an internal error."}]
     assert "db7.internal" in caplog.text
+
+
+def test_closing_a_stream_keeps_the_results_that_were_in(provider):
+    threads = []
+
+    @runcap.tool(side_effect=True)
+    def pay(n: int) -> str:
+        threads.append(threading.current_thread())
+        return f"paid {n}"
+
+    provider.script = [Reply(tool_calls=calls("pay", {"n": 1}, {"n": 2}, {"n": 3})), "Done."]
+    agent = agent_on(tools=[pay])
+    with contextlib.closing(agent.stream("Go")) as events:
+        first = next(event for event in events if event.kind == "tool_result")
+        wait_until(lambda: len(threads) == 3 and not any(thread.is_alive() for thread in threads))
+    assert agent.resume(first.run).tool_counts == {"pay": 3}
+    assert told(provider) == ["paid 1", "paid 2", "paid 3"]

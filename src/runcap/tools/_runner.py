@@ -1,6 +1,7 @@
 """Runs one turn's tool calls side by side. Each is journalled before it starts and as soon as it ends."""
 
 import asyncio
+import contextlib
 import contextvars
 import hashlib
 import logging
@@ -90,10 +91,20 @@ class Runner:
                         del running[job]
                         yield await self._finish(one.row, _outcome(job, one), one.began)
         except Stopped:
-            for job, one in running.items():
-                if job.done() or one.tool.side_effect:
-                    told = _outcome(job, one) if job.done() else _interrupted()
-                    yield await self._finish(one.row, told, one.began)
+            rows = [
+                await self._finish(one.row, _outcome(job, one) if job.done() else _interrupted(), one.began)
+                for job, one in running.items()
+                if job.done() or one.tool.side_effect
+            ]
+            for row in rows:
+                yield row
+            raise
+        except (GeneratorExit, asyncio.CancelledError):
+            # Calls return while a stream's reader is busy. One that failed may have been cancelled with us.
+            with contextlib.suppress(Stopped):
+                for job, one in running.items():
+                    if job.done() and not job.cancelled() and job.exception() is None:
+                        await self._finish(one.row, _outcome(job, one), one.began)
             raise
         finally:
             for job in running:
