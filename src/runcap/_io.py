@@ -107,16 +107,30 @@ class _Thread(concurrent.futures.Future[Any]):
 
     def __init__(self, call: Callable[[], Any], context: contextvars.Context) -> None:
         super().__init__()
+        self.is_abandoned = False
         self.set_running_or_notify_cancel()
         threading.Thread(target=context.run, args=(self._run, call), name="runcap-tool", daemon=True).start()
 
+    def cancel(self) -> bool:
+        self.is_abandoned = self.is_abandoned or not self.done()
+        return False
+
     def _run(self, call: Callable[[], Any]) -> None:
+        _enclosing_threads.set((*_enclosing_threads.get(), self))
         try:
             self.set_result(call())
         except StopIteration as error:  # no asyncio future can carry one
             self.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
         except BaseException as error:
             self.set_exception(error)
+
+
+_enclosing_threads = contextvars.ContextVar[tuple[_Thread, ...]]("runcap_enclosing_threads", default=())
+
+
+def is_abandoned() -> bool:
+    """Whether this code runs inside a sync call for which nobody waits any longer."""
+    return any(thread.is_abandoned for thread in _enclosing_threads.get())
 
 
 _inside_shared_loop = contextvars.ContextVar("runcap_inside_shared_loop", default=False)

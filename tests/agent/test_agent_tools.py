@@ -344,3 +344,19 @@ def test_closing_a_stream_keeps_the_results_that_were_in(provider):
         wait_until(lambda: len(threads) == 3 and not any(thread.is_alive() for thread in threads))
     assert agent.resume(first.run).tool_counts == {"pay": 3}
     assert told(provider) == ["paid 1", "paid 2", "paid 3"]
+
+
+@pytest.mark.parametrize("mode", ["run", "arun"])
+def test_the_agent_of_a_tool_that_timed_out_spends_no_more(provider, mode):
+    root_is_done, children = threading.Event(), []
+
+    @runcap.tool(timeout=0.1)
+    def delegate() -> None:
+        root_is_done.wait(30)
+        children.append(agent_on().run("Help"))
+
+    provider.script = [ToolCall("delegate", {}), "Done.", "Too late."]
+    assert drive(agent_on(tools=[delegate]), mode).status == "completed"
+    root_is_done.set()
+    [child] = wait_until(lambda: children)
+    assert (child.status, child.reason, len(provider.requests)) == ("stopped", "cancelled", 2)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from runcap import alerts, telemetry
 from runcap._errors import Stopped
-from runcap._io import IO
+from runcap._io import IO, is_abandoned
 from runcap._money import to_usd
 from runcap._status import Reason, Status
 from runcap._text import parse_arguments, storable
@@ -49,6 +49,7 @@ _CLOSE = (
     "This run has to stop now ({why}), and no more tools can be used. Write your final answer from what you"
     " already have. Keep it short, and end with a list of what is missing or unfinished."
 )
+_ABANDONED = "The tool call that started it was given up, so nobody would read its answer."
 _NO_ANSWER = {
     Why.TRUNCATED: (Reason.TRUNCATED, "The reply hit its output cap. Raise that in `request`, and resume."),
     Why.CONTEXT_FULL: (Reason.TRUNCATED, "The model's context window is full. Split the task."),
@@ -120,6 +121,9 @@ class Loop:
                 async with aclosing(self._use_tools()) as events:
                     async for event in events:
                         yield event
+            if is_abandoned():
+                await self._check()  # an ancestor's stop says more
+                raise _Ended(Ending(Status.STOPPED, Reason.CANCELLED, "run", _ABANDONED, interrupted=True))
             self._working_seconds()
             was_empty = state.last == Taken.EMPTY
             async with aclosing(self._ask(state.pending(self._max_chars))) as events:
