@@ -58,11 +58,18 @@ def crash() -> str:
     os._exit(7)
 
 
+def wander() -> str:
+    """Change the working folder."""
+    os.makedirs("elsewhere", exist_ok=True)
+    os.chdir("elsewhere")
+    return "Moved."
+
+
 def fail(result):
     raise ValueError("a secret")
 
 
-TOOLS = [read, send, sleep, block, spin, crash]
+TOOLS = [read, send, sleep, block, spin, crash, wander]
 agent = runcap.Agent(MODEL, TOOLS, commit=lambda result: note("committed", result.text))
 twin = runcap.Agent(MODEL)
 other = runcap.Agent("gpt-6.1-sol", name="other")

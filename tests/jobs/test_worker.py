@@ -245,6 +245,15 @@ def test_sigterm_to_every_process_of_a_worker_still_lets_a_tool_finish(queue):
     wait_until(lambda: all(is_gone(process.pid) for process in family), 10)
 
 
+def test_a_tool_that_changes_folder_frees_no_later_job_from_the_projects_limits(queue, configure):
+    configure('[[limits]]\nper = "month"\neach = "user"\ncalls = 4')
+    submit("queued:agent", "wander", key="first", labels={"user": "u1"})
+    submit("queued:agent", "read read read read", key="second", labels={"user": "u1"})
+    with queue.worker(concurrency=1):
+        wait_until(lambda: queue.states()["second"] in ("paused", "done"))
+    assert queue.states() == {"first": "done", "second": "paused"}
+
+
 def test_a_living_worker_takes_over_from_a_killed_one(each_store, queue, provider):
     submit("queued:agent", "read send", key="first")
     submit("queued:agent", "Go", key="second")

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import aclosing, suppress
+from contextlib import aclosing, chdir, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -97,7 +97,9 @@ class _Runner:
 
     async def work(self) -> None:
         while not self._is_soiled and (job := await asyncio.to_thread(self._orders.get)):
-            report = await self._run(job)
+            # A tool may change the working folder, where the project's limits and agents are found.
+            with chdir(os.curdir):
+                report = await self._run(job)
             _set_alarm(None)
             self._worker.send(report)
             _await_store()
