@@ -194,3 +194,14 @@ def test_the_default_rule_survives_a_resume(provider):
 def test_loops_off_leaves_only_the_budget(provider):
     result = play(provider, [ToolCall("search", {"q": "northwind"})] * 30, tools=[search], loops="off")
     assert (result.status, result.tool_counts) == ("completed", {"search": 30})
+
+
+@each_api
+def test_a_conversation_stopped_for_idle_talk_goes_on_with_a_real_question(provider, api):
+    provider.script = "You are welcome."
+    agent, history = agent_on(api), None
+    for _ in range(8):
+        result = agent.run("Thanks!", history=history)
+        history = result.messages
+    assert (result.reason, len(provider.requests)) == ("loop", 4)
+    assert agent.run("Which backpack is lightest?", history=history).status == "completed"

@@ -114,7 +114,7 @@ class Loop:
 
     async def _work(self) -> Events:
         state = self._state
-        if not state.step and (talk := idle_talk(self._spec.loops, dialect(state.api).steps(state.history))):
+        if not state.step and (talk := idle_talk(self._spec.loops, state.api, state.history)):
             raise looping(talk)
         while state.last != Taken.ANSWER or state.rejection:  # bounded by the run's limits
             if state.last == Taken.TOOLS:
