@@ -131,3 +131,14 @@ def test_a_stop_ends_the_wait_for_a_retry(provider):
         if event.kind == "spend":
             runcap.stop(event.run)
     assert (event.result.status, event.result.reason, len(provider.requests)) == ("stopped", "cancelled", 1)
+
+
+@pytest.mark.parametrize(
+    ("api", "variable"), [("anthropic-messages", "ANTHROPIC"), ("openai-chat", "OPENAI")]
+)
+@pytest.mark.parametrize("stray", ["\n", "\r", " ", "\u200b"])
+def test_a_key_that_no_header_can_carry_is_refused_at_no_cost(provider, monkeypatch, api, variable, stray):
+    monkeypatch.setenv(f"{variable}_API_KEY", f"sk-hush{stray}")
+    with runcap.cap() as outer, pytest.raises(runcap.UsageError, match="The API key has") as refusal:
+        agent_on(api).run("Go")
+    assert (outer.usd, "hush" in str(refusal.value)) == (0, False)

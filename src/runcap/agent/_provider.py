@@ -59,6 +59,10 @@ class Provider:
             raise UsageError(
                 "This agent has an async client. Use arun, aresume or astream, or a sync client."
             )
+        if any(not (key.isascii() and key.isprintable()) or key != key.strip() for key in self._keys()):
+            raise UsageError(
+                "The API key has a line break, a space at one end or an invisible character. Remove it."
+            )
         # Middleware and clients such as Azure's read the body, so they get it as data.
         is_plain = type(self._client) is _client_class(self._sdk, self._is_async) and not getattr(
             self._client, "middleware", None
@@ -126,10 +130,14 @@ class Provider:
 
     def without_keys(self, text: str) -> str:
         """Providers quote the key that they reject."""
-        for name in ("api_key", "auth_token"):
-            if isinstance(key := getattr(self._client, name, None), str) and len(key) >= 8:
+        for key in self._keys():
+            if len(key) >= 8:
                 text = text.replace(key, "[key]")
         return text
+
+    def _keys(self) -> list[str]:
+        keys = (getattr(self._client, name, None) for name in ("api_key", "auth_token"))
+        return [key for key in keys if isinstance(key, str)]
 
     async def close(self) -> None:
         if self._owns_client:
