@@ -181,6 +181,14 @@ def test_a_worker_without_the_key_or_the_module_leaves_jobs_for_one_that_has(que
     assert "ANTHROPIC_API_KEY" in "".join(queue.log) and "start a worker there" in "".join(queue.log)
 
 
+def test_a_draining_worker_without_the_key_does_not_try_every_job(queue, monkeypatch):
+    submit_all("queued:twin", [checked_task("Go") for _ in range(1000)])
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    with pytest.raises(runcap.UsageError, match=r"stay queued.*ANTHROPIC_API_KEY"):
+        queue.drain()
+    assert open_store().jobs.unfinished()["waiting"] > 500
+
+
 def test_a_half_done_job_waits_for_a_key_but_cannot_resume_under_another_agent(queue, monkeypatch):
     for key, system in [("same", None), ("changed", "As before the deploy.")]:
         events = runcap.Agent("claude-opus-5-5", system=system).stream("Go", key=key)

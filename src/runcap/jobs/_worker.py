@@ -53,7 +53,7 @@ class Worker:
 
     def run(self) -> None:
         """Until it is stopped; with `drain`, until no job is left."""
-        if self._patiently(self._store.jobs.unfinished):
+        if self._patiently(self._store.jobs.has_unfinished):
             warm_up()
         os.environ.pop("DBOS__CLOUD", None)  # it would turn on DBOS's hosted service and its exporters
         import_extra("dbos", "jobs")
@@ -242,12 +242,13 @@ class Worker:
             self._say("queue  " + ", ".join(f"{counts.get(state, 0):,} {state}" for state in states))
 
     def _stop_if_drained(self, own_scope: str) -> None:
-        counts = self._store.jobs.unfinished()
-        if not counts:
+        """A worker that cannot run one job of an agent does not try the thousands behind it."""
+        unfit = [pause for pause in self._store.jobs.pauses() if pause.scope == own_scope]
+        if self._store.jobs.has_unfinished(but_for=[pause.agent for pause in unfit]):
+            return
+        if unfit:
+            left = "This worker cannot run the jobs that are left, so they stay queued."
+            self._fail(UsageError(f"{left} {unfit[0].message}"))
+        else:
             self._say("The queue is empty.")
             self.stop()
-        elif counts.keys() == {JobState.PAUSED}:
-            pauses = self._store.jobs.pauses()
-            if pauses and all(pause.scope == own_scope for pause in pauses):
-                left = "This worker cannot run the jobs that are left, so they stay queued."
-                self._fail(UsageError(f"{left} {pauses[0].message}"))

@@ -20,6 +20,7 @@ from runcap.store._database import Database, Transaction, marks
 _BATCH = 500
 _PAUSES_LOCK = "pauses"
 _SUBMIT_LOCK = "submit"
+_UNFINISHED = "state IN ('waiting', 'running', 'paused')"
 _RUN_OF_JOB = "runs.name = jobs.name AND runs.key = jobs.key"
 
 KEPT_RUNS = (
@@ -208,10 +209,14 @@ class Jobs:
 
     def unfinished(self) -> dict[str, int]:
         """How many are in each state short of an end."""
-        sql = (
-            "SELECT state, count(*) FROM jobs WHERE state IN ('waiting', 'running', 'paused') GROUP BY state"
+        return dict(
+            self._database.rows(f"SELECT state, count(*) FROM jobs WHERE {_UNFINISHED} GROUP BY state")
         )
-        return dict(self._database.rows(sql))
+
+    def has_unfinished(self, but_for: Sequence[str] = ()) -> bool:
+        """Whether any job is short of an end, leaving out those of these agents."""
+        others = f"AND agent NOT IN ({marks(but_for)})" if but_for else ""
+        return bool(self._database.rows(f"SELECT 1 FROM jobs WHERE {_UNFINISHED} {others} LIMIT 1", but_for))
 
     def retry(self, letter: DeadLetter, limits: Mapping[str, Any]) -> None:
         with self._database.transaction() as tx:
