@@ -239,6 +239,14 @@ def test_cents_are_no_spike(spend, recorded):
     assert [alert.kind for alert in recorded()] == ["spike"]
 
 
+def test_a_feature_that_runs_away_in_its_first_hour_is_a_spike(spend, recorded):
+    spend(1000, labels=BRIEFS)
+    assert recorded() == []
+    spend(100, labels=BRIEFS), spend(100, labels=BRIEFS)
+    [alert] = recorded()
+    assert alert.kind == "spike" and "$11.00 this hour, and nothing in the seven days" in alert.message
+
+
 def test_a_nightly_batch_is_compared_with_other_nights(spend, recorded):
     spend(500, labels=BRIEFS)
     an_hour_passes(24)

@@ -32,6 +32,8 @@ from runcap.store import (
 
 THRESHOLD_PERCENT = 80
 SPIKE_FACTOR = 3
+FIRST_HOUR_FLOORS = 10
+"""With no history, any spend is above the average. It takes this many floors, so that a launch is quiet."""
 TRUSTED_SHARE = 1 / 16
 """A total is read again once this process alone has used this share of the way to the alert, or after:"""
 LOCAL_TRUST_SECONDS = 0.02
@@ -132,13 +134,13 @@ def _read(store: Store, gauges: list[_Gauge]) -> dict[tuple[Period, str], Totals
     return totals
 
 
-def _level(store: Store, gauge: _Gauge, used: int) -> float:
+def _level(store: Store, gauge: _Gauge, used: int) -> int:
     if gauge.kind == Kind.THRESHOLD:
         return -(-gauge.size * THRESHOLD_PERCENT // 100)
     if used < gauge.size:
         return gauge.size
     average = _average_nanos(store, gauge)
-    return float("inf") if average is None else SPIKE_FACTOR * average + 1
+    return FIRST_HOUR_FLOORS * gauge.size + 1 if average is None else SPIKE_FACTOR * average + 1
 
 
 def _average_nanos(store: Store, gauge: _Gauge) -> int | None:
@@ -166,9 +168,8 @@ def _threshold(gauge: _Gauge, used: int) -> Alert:
 
 
 def _spike(store: Store, gauge: _Gauge, used: int) -> Alert:
-    average = _average_nanos(store, gauge) or 1
-    message = (
-        f"The feature {gauge.value!r} has spent {dollars(used)} this hour, {used / average:,.1f} times its"
-        f" hourly average of {dollars(average)}."
-    )
+    usual = "and nothing in the seven days before"
+    if average := _average_nanos(store, gauge):
+        usual = f"{used / average:,.1f} times its hourly average of {dollars(average)}"
+    message = f"The feature {gauge.value!r} has spent {dollars(used)} this hour, {usual}."
     return Alert(Kind.SPIKE, gauge.cause, message, details(Reason.USD, f"{FEATURE}:{gauge.value}", used))
