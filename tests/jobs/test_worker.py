@@ -143,6 +143,20 @@ def test_a_tripwire_pauses_the_queue_until_it_is_reset(each_store, queue, config
     assert sorted(queue.notes("read")) == sorted("123" * 3)
 
 
+def test_show_says_why_a_job_has_not_begun(each_store, queue, configure):
+    configure('[[limits]]\nper = "month"\ncalls = 0')
+    submit("queued:edited", "Go", key="refused")
+    submit_all("queued:agent", [checked_task("Go", key) for key in "ab"])
+    with pytest.raises(runcap.UsageError, match=r"'b' has not begun.*waiting.*runcap worker"):
+        queue.command("show", "b")
+    Path("edit").touch()
+    with queue.worker(concurrency=1):
+        queue.wait_for(refused="dead", b="paused")
+    for key, why in [("b", "paused.*0 calls"), ("refused", "dead.*seconds=None"), ("c", "is no run")]:
+        with pytest.raises(runcap.UsageError, match=why):
+            queue.command("show", key)
+
+
 def test_an_open_breaker_pauses_its_jobs_until_the_provider_is_back(
     queue, configure, provider, quick_retries
 ):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from runcap._errors import UsageError
 from runcap._money import dollars
 from runcap._settings import load_settings
 from runcap._text import counted, printable
@@ -24,7 +25,7 @@ from runcap.reports import (
     tool_fields,
     words_for,
 )
-from runcap.store import CallRow, ToolRow, zone_of
+from runcap.store import CallRow, JobState, RunRow, Store, ToolRow, zone_of
 
 _SHOWN_CHARS = 300
 _ROW = "{:<8}  {:>5}  {:>9}  {:>9}  {:<8}  {}"
@@ -39,7 +40,7 @@ def show(
 ) -> None:
     """Show a run's whole timeline, its answer, and how to resume it."""
     zone, store = zone_of(load_settings().timezone), current_store()
-    row = store.runs.find(run)
+    row = _find(store, run)
     if result is None:
         timeline = read_timeline(store, row)
         if as_json:
@@ -52,6 +53,19 @@ def show(
         print_json(tool_fields(tool) | {"result": tool.result})
     else:
         print(printable(tool.result or "", keep="\n\t"))
+
+
+def _find(store: Store, name: str) -> RunRow:
+    try:
+        return store.runs.find(name)
+    except UsageError:
+        if not (job := store.jobs.not_begun(name)):
+            raise
+    pauses = (one.message for one in store.jobs.pauses() if (one.scope, one.agent) == (job.scope, job.agent))
+    why = "`runcap worker` runs it." if job.state == JobState.WAITING else next(pauses, job.message or "")
+    raise UsageError(
+        f"The job {name!r} has not begun, so it has no run yet. It is {job.state}. {why}".strip()
+    )
 
 
 def _print(timeline: Timeline, zone: tzinfo) -> None:

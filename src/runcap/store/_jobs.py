@@ -136,6 +136,11 @@ class Jobs:
                         known[job.name, job.key] = job.agent, job.task_hash, job.state
         return states
 
+    def not_begun(self, key: str) -> JobRow | None:
+        """A job of this key, if no run has it."""
+        sql = f"{_SELECT} WHERE key = ? AND NOT EXISTS (SELECT 1 FROM runs WHERE key = ?) LIMIT 1"
+        return next(map(JobRow._make, self._database.rows(sql, [storable(key)] * 2)), None)
+
     def due(self, most: int) -> list[JobRow]:
         """Oldest first, and without their tasks."""
         sql = _SELECT.replace(" task,", " NULL,")
