@@ -287,3 +287,12 @@ def test_an_agent_uses_a_servers_tools_under_its_guards(provider):
     crashed, nothing, three, *_ = provider.requests[-1].tool_results
     assert (crashed.is_error, "db.internal" in crashed.text, three.text) == (True, False, "3")
     assert "found nothing" in nothing.text
+
+
+def test_a_side_effect_whose_server_died_is_never_sent_again(provider, tmp_path):
+    lost = ToolCall("send", {"outbox": str(tmp_path / "a"), "then_die": True})
+    provider.script = [lost, ToolCall("send", {"outbox": str(tmp_path / "b")}), lost, "Done."]
+    with mcp_tools(STDIO) as tools:
+        result = agent_on(tools=tools).run("Go")
+    assert [(tmp_path / name).read_text() for name in "ab"] == ["sent\n", "sent\n"]
+    assert "outcome is unknown" in result.tool_results[0].text

@@ -19,6 +19,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from runcap._errors import RuncapError, ToolError
 from runcap.tools._mcp_server import Server
+from runcap.tools._results import OutcomeUnknown
 
 CHECK_SECONDS = 5
 MAX_PAGES = 100
@@ -184,7 +185,7 @@ class Connection:
         else:
             message = "The tool's server failed."
         hint = None if repeatable else "The action may have happened. Do not repeat it; check, or say so."
-        return ToolError(message, retryable=repeatable, hint=hint)
+        return OutcomeUnknown(message, retryable=repeatable, hint=hint)
 
     def _read(self, name: str, result: types.CallToolResult) -> Any:
         text = "\n".join(map(_block_text, result.content))
@@ -192,7 +193,7 @@ class Connection:
             text = self._server.redact(text)
             if "Traceback (most recent call last)" in text:
                 log.warning("The tool %s of the MCP server %s crashed: %s", name, self._server.label, text)
-                text = ""
+                raise OutcomeUnknown("The tool failed.")
             raise ToolError(text or "The tool failed.")
         data = result.structured_content
         if isinstance(data, dict) and list(data) == ["result"]:

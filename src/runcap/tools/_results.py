@@ -20,6 +20,10 @@ _UNKNOWN = "Its outcome is unknown: the action may have happened. It will not be
 _HEAD_SHARE = 0.8
 
 
+class OutcomeUnknown(ToolError):
+    """Unlike its parent, it does not say that the tool did not act."""
+
+
 class Told(NamedTuple):
     state: ToolState
     text: str
@@ -69,6 +73,8 @@ def _plain(value: object) -> object:
 def raised(error: BaseException, arguments: object, side_effect: bool) -> Told:
     if isinstance(error, ToolError):
         text = failure(error.message, retryable=error.retryable, hint=error.hint)
+        if side_effect and isinstance(error, OutcomeUnknown):
+            return lost(error.message, side_effect)
         if error.retryable:
             return Told(ToolState.FAILED, text, False, error.hint)
         # "No customer named Acme" is about this call, and must not shut the tool for all others.
