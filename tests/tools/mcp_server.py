@@ -63,6 +63,11 @@ def fail(how: str) -> str:
 
 
 @server.tool(annotations=READ_ONLY)
+def read(path: str) -> str:
+    raise ToolError(f"There is no file {path}.")
+
+
+@server.tool(annotations=READ_ONLY)
 async def sleep(seconds: float) -> str:
     await anyio.sleep(seconds)
     return "awake"

@@ -11,10 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
-from support import needs_chromium
+from support import agent_on, needs_chromium
 
 from runcap import ToolError, UsageError, browser_tool
 from runcap.demo._shop_site import serve_shop
+from runcap.testing import ToolCall
 from runcap.tools import Context, as_tools
 from runcap.tools._arguments import BadArguments
 
@@ -391,3 +392,17 @@ def test_a_chromium_that_will_not_start_is_explained_to_the_operator(monkeypatch
     with browser_tool(site.url) as visit:
         assert failure(visit, site.url).message == "The browser could not start."
     assert "false did not start" in caplog.text
+
+
+def test_wrong_addresses_leave_the_browser_open_and_a_failing_site_shuts_it(
+    provider, configure, visit, site, outsider
+):
+    configure("[tools]\nbreaker_failures = 1")
+    urls = [
+        f"{site.url}/no-such-page",
+        outsider.url,
+        site.add("/failing", "Oops", 503),
+        site.add("/fine", "Hi"),
+    ]
+    provider.script = [*(ToolCall("visit_page", {"url": url}) for url in urls), "Done."]
+    assert agent_on(tools=[visit], loops="off").run("Go").tool_counts == {"visit_page": 3}

@@ -296,3 +296,10 @@ def test_a_side_effect_whose_server_died_is_never_sent_again(provider, tmp_path)
         result = agent_on(tools=tools).run("Go")
     assert [(tmp_path / name).read_text() for name in "ab"] == ["sent\n", "sent\n"]
     assert "outcome is unknown" in result.tool_results[0].text
+
+
+def test_errors_about_single_calls_leave_a_servers_tool_open(provider, configure, url):
+    configure("[tools]\nbreaker_failures = 1")
+    provider.script = [*(ToolCall("read", {"path": path}) for path in ("a.txt", "b.txt")), "Done."]
+    with mcp_tools(url, headers=HEADERS) as tools:
+        assert agent_on(tools=tools).run("Go").tool_counts == {"read": 2}

@@ -11,6 +11,7 @@ from playwright.async_api import TimeoutError as StillLoading
 
 from runcap._errors import ToolError
 from runcap.tools._fence import AllowList, Fence, address
+from runcap.tools._results import BadCall
 
 LAUNCH_SECONDS = 60
 SETTLE_SECONDS = 5
@@ -81,7 +82,7 @@ class Chromium:
             return
         found = address(url)
         what = f"on {found[0]}:{found[1]}, which is not allowed" if found else "not a full http(s) URL"
-        raise ToolError(
+        raise BadCall(
             f"{how} {what}.", retryable=False, hint=f"Use an http:// or https:// URL on: {self._allowed}."
         )
 
@@ -163,10 +164,9 @@ class _Trail:
             return
         status = self._response.status
         if status >= 400:
-            raise ToolError(
-                f"The site answered with HTTP {status}.",
-                retryable=status >= 500 or status in _PASSING_STATUSES,
-            )
+            message = f"The site answered with HTTP {status}."
+            is_passing = status >= 500 or status in _PASSING_STATUSES
+            raise ToolError(message) if is_passing else BadCall(message, retryable=False)
         kind = self._response.headers.get("content-type", "").lower()
         if kind.startswith(("application/pdf", "image/", "audio/", "video/")):
             raise _not_a_page()
@@ -210,7 +210,7 @@ def _render(url: str, content: Any) -> str:
 
 
 def _not_a_page() -> ToolError:
-    return ToolError("That address is a file, not a page with text.", retryable=False)
+    return BadCall("That address is a file, not a page with text.", retryable=False)
 
 
 def _explain(report: str) -> ToolError:

@@ -19,7 +19,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from runcap._errors import RuncapError, ToolError
 from runcap.tools._mcp_server import Server
-from runcap.tools._results import OutcomeUnknown
+from runcap.tools._results import BadCall, OutcomeUnknown, quotes
 
 CHECK_SECONDS = 5
 MAX_PAGES = 100
@@ -65,7 +65,7 @@ class Connection:
             raise self._failure(name, error, seconds, repeatable) from None
         finally:
             self._calls -= 1
-        return self._read(name, result)
+        return self._read(name, arguments, result)
 
     async def aclose(self) -> None:
         if self._check:
@@ -173,7 +173,7 @@ class Connection:
 
     def _failure(self, name: str, error: Exception, seconds: float, repeatable: bool) -> ToolError:
         if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
-            return ToolError(self._server.redact(error.message), retryable=False)
+            return BadCall(self._server.redact(error.message), retryable=False)
         # Any other protocol error may carry the text of an exception in the server.
         log.warning(
             "The tool %s of the MCP server %s failed: %s", name, self._server.label, self._cause(error)
@@ -187,14 +187,15 @@ class Connection:
         hint = None if repeatable else "The action may have happened. Do not repeat it; check, or say so."
         return OutcomeUnknown(message, retryable=repeatable, hint=hint)
 
-    def _read(self, name: str, result: types.CallToolResult) -> Any:
+    def _read(self, name: str, arguments: dict[str, Any], result: types.CallToolResult) -> Any:
         text = "\n".join(map(_block_text, result.content))
         if result.is_error:
             text = self._server.redact(text)
             if "Traceback (most recent call last)" in text:
                 log.warning("The tool %s of the MCP server %s crashed: %s", name, self._server.label, text)
                 raise OutcomeUnknown("The tool failed.")
-            raise ToolError(text or "The tool failed.")
+            # The protocol has no `retryable`, by which a tool of our own would mark a bad call.
+            raise (BadCall if quotes(text, arguments) else ToolError)(text or "The tool failed.")
         data = result.structured_content
         if isinstance(data, dict) and list(data) == ["result"]:
             # The official server wraps whatever is not an object.

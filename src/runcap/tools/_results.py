@@ -20,6 +20,10 @@ _UNKNOWN = "Its outcome is unknown: the action may have happened. It will not be
 _HEAD_SHARE = 0.8
 
 
+class BadCall(ToolError):
+    """The tool works and this one call was wrong, so it must not shut the tool for all others."""
+
+
 class OutcomeUnknown(ToolError):
     """Unlike its parent, it does not say that the tool did not act."""
 
@@ -75,11 +79,11 @@ def raised(error: BaseException, arguments: object, side_effect: bool) -> Told:
         text = failure(error.message, retryable=error.retryable, hint=error.hint)
         if side_effect and isinstance(error, OutcomeUnknown):
             return lost(error.message, side_effect)
-        if error.retryable:
-            return Told(ToolState.FAILED, text, False, error.hint)
-        # "No customer named Acme" is about this call, and must not shut the tool for all others.
-        about_call = any(_quotes(str(error.message), value) for value in _values(arguments))
-        return Told(ToolState.REFUSED, text, None if about_call else False, error.hint)
+        is_bad_call = isinstance(error, BadCall) or (
+            not error.retryable and quotes(str(error.message), arguments)
+        )
+        state = ToolState.FAILED if error.retryable else ToolState.REFUSED
+        return Told(state, text, None if is_bad_call else False, error.hint)
     if isinstance(error, Stopped):
         return lost(f"The tool was stopped by a limit ({error.reason}).", side_effect)._replace(healthy=None)
     return lost(_INTERNAL, side_effect)
@@ -123,13 +127,12 @@ def extract(text: str, max_chars: int) -> str:
     return f"{text[:head]}\n{marker}\n{text[len(text) - (max_chars - head) :]}"
 
 
-def _values(arguments: object) -> list[str]:
+def quotes(message: str, arguments: object) -> bool:
+    """Whether an error is about its call, as "No customer named Acme" is.
+
+    The argument must stand there whole: `limit=5` is not in "HTTP 503".
+    """
     values = arguments.values() if isinstance(arguments, dict) else ()
-    return [str(v) for v in values if type(v) is int or (isinstance(v, str) and len(v) > 1)]
-
-
-def _quotes(message: str, value: str) -> bool:
-    """Whether it stands there whole: `limit=5` is not in "HTTP 503", nor `lang="en"` in "maintenance"."""
-    return value in message and bool(
-        re.search(rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9])", message)
-    )
+    texts = (str(v) for v in values if type(v) is int or (isinstance(v, str) and len(v) > 1))
+    patterns = (rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])" for text in texts if text in message)
+    return any(re.search(pattern, message) for pattern in patterns)
