@@ -5,6 +5,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
+import httpx2
 import pytest
 from support import agent_on, each_api, wait_until
 
@@ -142,3 +144,12 @@ def test_a_key_that_no_header_can_carry_is_refused_at_no_cost(provider, monkeypa
     with runcap.cap() as outer, pytest.raises(runcap.UsageError, match="The API key has") as refusal:
         agent_on(api).run("Go")
     assert (outer.usd, "hush" in str(refusal.value)) == (0, False)
+
+
+def test_a_base_url_that_leads_to_a_web_page_is_named_and_tried_once(quick_retries):
+    site = httpx2.MockTransport(lambda request: httpx2.Response(200, html="<h1>Sign in</h1>"))
+    client = anthropic.Anthropic(api_key="key", http_client=httpx2.Client(transport=site))
+    with runcap.cap() as outer:
+        result = agent_on(client=client).run("Go")
+    assert (result.status, result.reason, len(outer.calls)) == ("failed", "provider", 1)
+    assert "check the base URL" in result.message

@@ -32,6 +32,8 @@ def failure_of(attempt: Attempt) -> Failure:
     if attempt.meter and reply and reply.error:
         why = f"HTTP {attempt.meter.status}, {reply.error.code}: {reply.error.message[:_MAX_ERROR_CHARS]}"
         retryable = reply.error.retryable
+    elif attempt.outcome == Outcome.CUT and headers.get("content-type", "").startswith("text/html"):
+        why, retryable = "a web page came back, so check the base URL and any proxy", False
     elif reply and reply.whole:
         why, retryable = f"the provider withdrew its reply ({reply.stop_reason})", True
     else:
