@@ -183,7 +183,9 @@ def test_an_answer_that_fails_its_check_is_kept_and_can_be_mended(provider):
     assert [one.text for one in committed] == [PARAGRAPH]
 
 
-@pytest.mark.parametrize("check", [lambda result: False, lambda result: 1 / 0, lambda result: 0])
+@pytest.mark.parametrize(
+    "check", [lambda result: False, lambda result: 1 / 0, lambda result: 0, lambda result: (False, "Short")]
+)
 def test_a_check_that_fails_or_crashes_rejects(provider, check):
     assert agent_on(check=check).run("Go").status == "rejected"
 

@@ -267,6 +267,8 @@ class Loop:
             return f"The check raised {type(error).__name__}."
         if isinstance(verdict, str):
             return storable(verdict) or None
+        if isinstance(verdict, tuple):  # `(False, "why")` is true, and must not be committed
+            return "The check returned a tuple. It must return True, False or the reason as text."
         return None if verdict is None or verdict else "The answer failed its check."
 
     async def _call(self, hook: Hook) -> object:
