@@ -287,6 +287,8 @@ def test_a_very_large_output_cap_is_streamed(provider):
         (lambda: agent_on(request={"messages": []}), "history"),
         (lambda: agent_on(request={"metadata": object()}), "JSON"),
         (lambda: agent_on(output=asyncio.Lock), "pydantic"),
+        (lambda: agent_on(output={"type": "object"}), "pydantic"),
+        (lambda: agent_on(request={"betas": "a-beta"}), "a list"),
         (lambda: agent_on(check="yes"), "function"),
         (lambda: agent_on().run("  "), "task"),
         (lambda: agent_on().run("Go", history="earlier"), "result.messages"),

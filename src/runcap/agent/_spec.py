@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import SchemaError
 
 from runcap._budget import Budget
 from runcap._errors import UsageError
@@ -63,6 +64,8 @@ class Spec:
             raise UsageError('request must be a dict, like {"max_tokens": 4000}.')
         for name in self.request.keys() & _OWN_FIELDS.keys():
             raise UsageError(f"request cannot set {name!r}. Use {_OWN_FIELDS[name]} instead.")
+        if isinstance(self.request.get("betas"), str):
+            raise UsageError('betas must be a list, like request={"betas": ["a-beta-name"]}.')
         _ = self.terms  # refuses a request or an output that is not JSON
 
     @property
@@ -98,7 +101,7 @@ class Spec:
     def output_schema(self) -> dict[str, Any] | None:
         try:
             return None if self.output is None else self._adapter.json_schema()
-        except PydanticUserError:
+        except (PydanticUserError, SchemaError):
             raise UsageError(f"output must be a pydantic model; got {self.output!r:.80}.") from None
 
     def body(self, history: list[Any], provider: Provider, stream: bool, closing: bool) -> dict[str, Any]:
