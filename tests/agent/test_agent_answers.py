@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from decimal import Decimal
 
 import pydantic
@@ -9,6 +10,7 @@ import pytest
 from support import agent_on, drive, each_api, each_mode, endless
 
 import runcap
+from runcap.agent import load_agent
 from runcap.testing import Fault, Reply, ToolCall
 
 PARAGRAPH = "Northwind sells tea and coffee to shops in nine countries. " * 5
@@ -305,3 +307,12 @@ def test_bad_arguments_name_their_fix(make, fix):
 def test_a_sync_run_refuses_an_async_client(provider):
     with pytest.raises(runcap.UsageError, match="arun"):
         agent_on(client=provider.async_anthropic()).run("Go")
+
+
+@pytest.mark.parametrize("module", ["whole_path", "relative_path"])
+def test_an_agent_is_loaded_from_a_file_outside_the_working_folder(tmp_path, monkeypatch, module):
+    (tmp_path / f"{module}.py").write_text("import runcap\nagent = runcap.Agent('m', name='outside')")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert load_agent(f"{tmp_path if module == 'whole_path' else '..'}/{module}.py:agent").name == "outside"

@@ -9,12 +9,15 @@ from runcap.agent._agent import Agent
 
 
 def load_agent(name: str) -> Agent:
-    """The module is looked for in the working folder first."""
+    """The module is looked for first in the working folder, or in its own if a path leads out of that."""
     module_name, _, attribute = name.rpartition(":")
+    folder = os.getcwd()
+    if module_name.startswith(("/", "../")):
+        folder, module_name = os.path.split(os.path.abspath(module_name))
     module_name = module_name.removesuffix(".py").replace("/", ".").lstrip(".")
     if not (module_name and attribute):
         raise UsageError(f"An agent is named as module:name, such as briefs:agent; got {name!r}.")
-    if (folder := os.getcwd()) not in sys.path:
+    if folder not in sys.path:
         sys.path.insert(0, folder)
     try:
         module = importlib.import_module(module_name)
