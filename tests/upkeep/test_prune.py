@@ -61,6 +61,19 @@ def used():
     return [allowance.used for allowance in open_store().ledger.allowances(load_settings().limits)]
 
 
+def test_a_report_leaves_out_the_runs_that_stay_only_for_their_keys(each_store, provider):
+    with runcap.cap():
+        agent_on().run("Go", key="old")
+    days_pass(100)
+    with runcap.cap():
+        kept = agent_on().run("Go", key="kept")
+    days_pass(70)
+    assert prune(database(), 90).calls == 1
+    report = json.loads(cli("report", "--since", "all", "--json").stdout)
+    assert (report["runs"], report["usd"]) == (1, float(kept.usd))
+    assert [run["key"] for run in report["dearest"]] == ["kept"]
+
+
 def test_old_work_goes_whole_and_recent_work_stays(each_store, provider, configure, monkeypatch):
     monkeypatch.setattr(_prune, "CHOSEN_ROWS", 2)
     configure('[[limits]]\nper = "day"\nusd = 50')

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from runcap._settings import Limit
 from runcap._status import Basis, Outcome
 from runcap.store._database import Database
+from runcap.store._prune import month_start
 from runcap.store._rows import SELECT_RUNS, RunRow
 from runcap.store._usage import Allowance, Totals, period_of
 
@@ -67,6 +68,11 @@ _SLICES = (
     " FROM calls WHERE time >= ? AND time < ? GROUP BY model, labels, would_refuse"
 )
 _FIRST_MODEL = "coalesce(model, (SELECT model FROM calls WHERE run = runs.id ORDER BY id LIMIT 1))"
+# A run with a key outlives its calls, none of which is pruned before its month is over.
+_NOT_PRUNED = (
+    "started >= ? OR (attempts = 0 AND spent_nanos = 0) OR EXISTS (SELECT 1 FROM calls WHERE run = runs.id)"
+    " OR EXISTS (SELECT 1 FROM nested_calls WHERE run = runs.id)"
+)
 
 
 def spend_slices(database: Database, since: float, until: float) -> Iterator[Slice]:
@@ -82,8 +88,9 @@ def first_call_time(database: Database, since: float) -> float | None:
 def runs_started(database: Database, since: float, until: float, *, with_models: bool) -> Iterator[RunBrief]:
     """`with_models` gives a run that names no model that of its first call."""
     columns = (_FIRST_MODEL if with_models and name == "model" else name for name in RunBrief._fields)
-    sql = f"SELECT {', '.join(columns)} FROM runs WHERE started >= ? AND started < ? ORDER BY started"
-    return map(RunBrief._make, database.stream(sql, (since, until)))
+    which = f"started >= ? AND started < ? AND ({_NOT_PRUNED})"
+    sql = f"SELECT {', '.join(columns)} FROM runs WHERE {which} ORDER BY started"
+    return map(RunBrief._make, database.stream(sql, (since, until, month_start(database.now()))))
 
 
 def largest_hold_nanos(database: Database, run_id: str) -> int:
