@@ -4,7 +4,9 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import psutil
 import pytest
@@ -94,6 +96,14 @@ def test_whatever_does_not_complete_is_a_dead_letter_that_can_be_retried_or_drop
     assert len(queue.dead()) == 2
     queue.command("dead", "drop", "--all")
     assert queue.command("dead", "--json") == ""
+
+
+def test_dead_letters_are_dated_in_the_zone_of_the_settings(queue, configure):
+    configure('timezone = "Asia/Kathmandu"')
+    submit("queued:agent", "poison", key="job")
+    queue.drain()
+    local = datetime.fromtimestamp(queue.dead()["job"].time, ZoneInfo("Asia/Kathmandu"))
+    assert f"{local:%Y-%m-%d %H:%M}  job" in queue.command("dead")
 
 
 def test_nothing_that_hangs_or_crashes_keeps_a_slot_or_harms_another_job(queue):

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +19,7 @@ from runcap._text import counted, printable
 from runcap.cli._options import Json, Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
 from runcap.cli._output import EXIT_FAILED, print_json, print_table, say
 from runcap.cli._store import current_store
-from runcap.store import DeadLetter, Store, dead_letters, open_store
+from runcap.store import DeadLetter, Store, dead_letters, open_store, zone_of
 
 MAX_CONCURRENCY = 500
 _EXIT_SECONDS = 6
@@ -106,7 +106,9 @@ def list_dead(context: typer.Context, as_json: Json = False) -> None:
             print_json(_record(store, letter))
     elif letters:
         headings = ["when", "key", "agent", "run", "reason", "spent", "steps", "message"]
-        print_table([name.upper() for name in headings], map(_row, letters), right=["SPENT", "STEPS"])
+        zone = zone_of(load_settings().timezone)
+        rows = (_row(letter, zone) for letter in letters)
+        print_table([name.upper() for name in headings], rows, right=["SPENT", "STEPS"])
         say("\nIts work: runcap show KEY. Then: runcap dead retry KEY [--usd N], or runcap dead drop KEY")
     else:
         say("No dead letters.")
@@ -157,10 +159,10 @@ def _chosen(store: Store, names: Sequence[str], every: bool) -> list[DeadLetter]
     return letters if every else list(chosen.values())
 
 
-def _row(letter: DeadLetter) -> list[object]:
+def _row(letter: DeadLetter, zone: tzinfo) -> list[object]:
     message = letter.message
     return [
-        f"{datetime.fromtimestamp(letter.time):%Y-%m-%d %H:%M}",
+        f"{datetime.fromtimestamp(letter.time, zone):%Y-%m-%d %H:%M}",
         letter.key,
         letter.agent,
         letter.run,
