@@ -153,6 +153,28 @@ def test_a_tripwire_pauses_the_queue_until_it_is_reset(each_store, queue, config
     assert sorted(queue.notes("read")) == sorted("123" * 3)
 
 
+def test_a_draining_worker_says_that_it_waits_for_a_tripwire(queue, configure):
+    configure('[[limits]]\nper = "month"\ncalls = 0\nlatch = true')
+    submit("queued:agent", "Go", key="a")
+    with ThreadPoolExecutor() as pool:
+        drained = pool.submit(queue.drain)
+        try:
+            wait_until(lambda: any("--drain waits" in line for line in queue.log), 30)
+        finally:
+            Path("runcap.toml").unlink()
+            open_store().ledger.reset()
+        drained.result()
+    assert queue.states() == {"a": "done"}
+
+
+def test_a_revoked_key_pauses_the_queue_if_the_breaker_counts_all(queue, configure, provider):
+    configure('[breaker]\nfailures = 2\ncount = "all"')
+    provider.script = Fault.status(401)
+    submit_all("queued:agent", [checked_task("Go", key) for key in "abcd"])
+    with queue.worker(concurrency=1):
+        queue.wait_for(a="dead", c="paused", d="paused")
+
+
 def test_show_says_why_a_job_has_not_begun(each_store, queue, configure):
     configure('[[limits]]\nper = "month"\ncalls = 0')
     submit("queued:edited", "Go", key="refused")

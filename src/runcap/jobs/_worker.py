@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from runcap._errors import RuncapError, Stopped, UsageError, import_extra
 from runcap._settings import load_settings
+from runcap._text import counted
 from runcap.jobs import _pauses
 from runcap.jobs._fate import Fate, Kind, Report
 from runcap.jobs._slot import Slot, warm_up
@@ -61,7 +62,9 @@ class Worker:
 
         deliveries = self._patiently(lambda: Deliveries(self._store, self._owner(), self._receive))
         try:
-            self._say(f"Running up to {self._concurrency} jobs at once from {self._store.database.name}")
+            self._say(
+                f"Running up to {counted(self._concurrency, 'job')} at once from {self._store.database.name}"
+            )
             # On a thread, so that a store which hangs cannot keep us from stopping.
             sweep = partial(self._sweep, deliveries.ensure)
             threading.Thread(target=self._keep_sweeping, args=(sweep,), daemon=True).start()
@@ -208,7 +211,7 @@ class Worker:
             self._settle(job, Report(Kind.CRASHED, "its worker died"))
         pauses = _pauses.lift_those_over(store, self._settings, keep=own_scope if self._drain else None)
         deliver(lambda: self._due(pauses))
-        self._show(pauses)
+        self._show(pauses, own_scope)
         if self._drain:
             self._stop_if_drained(own_scope)
         return None
@@ -228,10 +231,12 @@ class Worker:
                 break
         return free
 
-    def _show(self, pauses: Sequence[Pause]) -> None:
+    def _show(self, pauses: Sequence[Pause], own_scope: str) -> None:
         for pause in pauses:
             if pause[:2] not in self._pauses_told:
                 self._say(f"paused  {pause.agent}  {pause.message}")
+                if self._drain and pause.scope != own_scope:
+                    self._say("--drain waits for paused jobs. Ctrl-C leaves them queued.")
         self._pauses_told = {(pause.scope, pause.agent) for pause in pauses}
         if (
             time.monotonic() >= self._count_at
