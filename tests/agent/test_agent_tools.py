@@ -189,9 +189,13 @@ def test_a_tool_that_recovers_closes_its_breaker(provider, configure):
     assert told(provider)[1:] == ["up", "still up"]
 
 
-def test_errors_about_single_calls_leave_the_tool_open(provider):
+@pytest.mark.parametrize(
+    ("message", "retryable"),
+    [("No customer named {}", True), ("Customer not found", False), ("{} is archived", False)],
+)
+def test_errors_about_single_calls_leave_the_tool_open(provider, message, retryable):
     def lookup(name: str) -> str:
-        raise ToolError(f"No customer named {name}", retryable=False)
+        raise ToolError(message.format(name), retryable=retryable)
 
     names = ["Acme", "Borealis", "Cobalt", "Dunmore", "Eastgate", "Fjord", "Granite"]
     provider.script = [*calls("lookup", *({"name": name} for name in names)), "None of them."]

@@ -31,6 +31,7 @@ from runcap.agent._provider import Provider
 from runcap.agent._result import Event, Result
 from runcap.agent._spec import Hook, Spec
 from runcap.gate import CLOSABLE, CLOSING_OUTPUT_TOKENS, Counted, looping
+from runcap.loops import is_miss
 from runcap.runs import LiveRun, current_run, ending_for, set_current_run
 from runcap.store import Ending, NewEntry, ToolHealth, ToolRow, ToolState
 from runcap.tools import Order, Runner, Site
@@ -83,7 +84,9 @@ class Loop:
         self._spec, self._io, self._run, self._state, self._provider = spec, io, run, state, provider
         self._max_chars = run.settings.tools.max_result_chars
         self._judge = Judge(spec.loops, spec.tools, state.rows.values())
-        site = Site(io, run.store, run.settings.tools, context, self._variables, self._save_tool, self._check)
+        site = Site(
+            io, run.store, run.settings.tools, context, self._variables, self._save_tool, self._check, is_miss
+        )
         self._runner = Runner(spec.tools, site, state.rows.values())
         self._closing_seconds = min((run.seconds_left() or 0) * CLOSING_TIME_SHARE, CLOSING_SECONDS)
         self._stream = False

@@ -107,3 +107,8 @@ class Answer:
         if self.failure is None or other.failure is None:
             return None
         return (self.failure ^ other.failure) - ask.words - other_ask.words
+
+
+def is_miss(text: str) -> bool:
+    """Whether a text says that there is no such thing."""
+    return bool(text.strip()) and Answer(text, None).is_miss

@@ -34,6 +34,8 @@ class Told(NamedTuple):
     healthy: bool | None = None
     """What it says of the tool, for its breaker. None if it says nothing either way."""
     hint: str | None = None
+    message: str = ""
+    """The tool's own words for its failure."""
 
 
 def failure(message: str, *, retryable: bool = False, hint: str | None = None) -> str:
@@ -83,7 +85,7 @@ def raised(error: BaseException, arguments: object, side_effect: bool) -> Told:
             not error.retryable and quotes(str(error.message), arguments)
         )
         state = ToolState.FAILED if error.retryable else ToolState.REFUSED
-        return Told(state, text, None if is_bad_call else False, error.hint)
+        return Told(state, text, None if is_bad_call else False, error.hint, str(error.message))
     if isinstance(error, Stopped):
         return lost(f"The tool was stopped by a limit ({error.reason}).", side_effect)._replace(healthy=None)
     return lost(_INTERNAL, side_effect)

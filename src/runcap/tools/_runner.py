@@ -43,6 +43,8 @@ class Site:
     save: Callable[[ToolRow, ToolHealth | None], Awaitable[None]]
     check: Callable[[], Awaitable[float]]
     """Raises `Stopped` if the run is to stop, and else gives the seconds that tools have left."""
+    is_miss: Callable[[str], bool]
+    """Whether an error only says that there is no such thing, which is an answer and no outage."""
 
 
 class Order(NamedTuple):
@@ -176,7 +178,7 @@ class Runner:
             state=told.state.value, result=told.text, result_chars=len(told.text), seconds=seconds
         )
         health = None
-        if told.healthy is not None:
+        if told.healthy is not None and not (told.message and self._site.is_miss(told.message)):
             health = ToolHealth(_breaker(self._tools[row.name]), self._policy, told.healthy, told.hint)
         self._remember(row)
         await self._site.save(row, health)
