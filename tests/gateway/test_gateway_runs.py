@@ -180,3 +180,19 @@ def test_standing_limits_bind_a_watching_cap(configure, provider):
     with runcap.cap(watch=True), pytest.raises(runcap.Stopped, match="per day"):
         runcap.guard(provider.openai()).responses.create(model="gpt-6.1-sol", input="Hi")
     assert 0 < provider.bill <= Decimal("0.1")
+
+
+def test_a_limit_that_is_dropped_at_a_restart_no_longer_binds(daily_limit, start):
+    limited = start("--usd", 0)
+    assert limited.call(run="r").status_code == 400
+    limited.stop()
+    assert start().call(run="r").is_success
+
+
+def test_a_real_question_after_idle_talk_is_no_loop(daily_limit, start):
+    thanks = [{"role": "user", "content": "Thanks!"}, {"role": "assistant", "content": "You are welcome!"}]
+    idle = [*thanks * 8, thanks[0]]
+    gateway = start()
+    assert "Stopped as a loop" in gateway.call(messages=idle).text
+    question = {"role": "user", "content": "Which warehouses shipped late orders during November, and why?"}
+    assert gateway.call(messages=[*idle, question]).is_success

@@ -163,7 +163,7 @@ def _ask(run: LiveRun, request: Request, quote: Quote, terms: Terms | None) -> A
         tokens=Need(quote.input_tokens, request.choices, 1),
         wanted=wanted,
         floor=min(wanted, floor) if request.takes_output_cap else wanted,
-        unbounded=quote.unbounded is not None,
+        unbounded=quote.unbounded,
         is_agents=terms is not None,
         sets_aside=terms is not None and not terms.closing,
         spare_nanos=int(spare_tokens * quote.nanos_per_input_token),

@@ -1,6 +1,7 @@
 """One admitted HTTP attempt: meter its reply, and settle it before anyone else sees its end."""
 
 import logging
+import time
 from collections.abc import Mapping
 from functools import partial
 
@@ -76,6 +77,7 @@ class Attempt:
     async def feed(self, chunk: bytes) -> bytes:
         """Returns what the caller may see now. After that, if `meter.done`, call `end` for the rest."""
         assert self.meter
+        self.run.heard_at = time.monotonic()
         passed = self.meter.feed(chunk)
         if self.meter.done:
             return passed
@@ -147,6 +149,8 @@ class Attempt:
     def _healthy(self, outcome: Outcome, reply: Reply | None) -> bool | None:
         if outcome in (Outcome.OK, Outcome.ABANDONED):
             return outcome == Outcome.OK or None
+        if outcome == Outcome.CUT and reply and reply.usage:
+            return None  # only the last marker was missing, as from some compatible servers
         our_doing = outcome == Outcome.REJECTED or (reply and reply.error and not reply.error.fault)
         return None if our_doing and self.run.settings.breaker.count == "faults" else False
 
@@ -169,6 +173,8 @@ class Attempt:
         assert ceiling
         stop = _refusals.cut_short(ceiling, run.id, self._hold.output_tokens, self._claim.ask.wanted)
         stop.partial = reply.body
+        if ceiling.affords(now=False) >= self._claim.ask.wanted:
+            return stop  # only calls in flight were in its way, so the run may go on
         record = partial(record_stop, stop=stop, ceilings=[ceiling])
         run.store.lease.write(lambda: run.store.ledger.at(run.chain, run.labels, (), record))
         return run.announce(stop)

@@ -44,7 +44,8 @@ class Ask:
     """The output cap that it would like."""
     floor: int
     """The lowest output cap that is of use."""
-    unbounded: bool = False
+    unbounded: str | None = None
+    """Why its body shows no ceiling, if so."""
     is_agents: bool = False
     """One of an `Agent`'s own calls, as against one that its tools make."""
     sets_aside: bool = False
@@ -66,6 +67,11 @@ class Ceiling(NamedTuple):
     @property
     def only_watches(self) -> bool:
         return isinstance(self.owner, RunRow) and bool(self.owner.watch)
+
+    @property
+    def settled(self) -> int:
+        """Grows as calls under it are charged."""
+        return self.used or (self.owner.spent_nanos if isinstance(self.owner, RunRow) else 0)
 
     def affords(self, *, now: bool) -> float:
         """In output tokens; negative if not even the fixed part fits."""

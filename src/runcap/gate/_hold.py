@@ -21,6 +21,7 @@ CLOSABLE = frozenset({Reason.USD, Reason.STEPS, Reason.TOKENS, Reason.SECONDS, R
 """The stops after which an `Agent` is still admitted its closing call."""
 
 _LONGEST_NAP_SECONDS = 0.25
+_LONGEST_QUEUE_WAITS = 30
 _collected_at = 0.0
 
 
@@ -61,9 +62,12 @@ async def hold(run: LiveRun, io: IO, call_id: str, quote: Callable[[], Claim], w
 
     Each try is quoted anew, since the calls that it waited for may have shown a dearer tier.
     """
-    began, nap = time.monotonic(), 0.004
+    began = moved = time.monotonic()
+    nap, seen = 0.004, None
     while True:
-        waited = time.monotonic() - began
+        # A queue that moves is worth standing in, so the wait counts from the last sign of that.
+        moved = max(moved, run.heard_at)
+        waited = max(time.monotonic() - moved, (time.monotonic() - began) / _LONGEST_QUEUE_WAITS)
         if (left := run.seconds_left()) is not None and left <= 0:
             raise await run.store.do(io, lambda: run.stop(run.out_of_time()))
         answer = await _try(run, io, quote, call_id, patient=waited < wait_seconds)
@@ -72,9 +76,11 @@ async def hold(run: LiveRun, io: IO, call_id: str, quote: Callable[[], Claim], w
         if isinstance(answer, Stopped):
             raise answer
         if waited >= wait_seconds:
-            raise _refusals.crowded(answer.ceiling, run.id, waited)
-        if waited > 1:
-            _collect_once_since(began)
+            raise _refusals.crowded(answer.ceiling, run.id, time.monotonic() - began)
+        if seen != answer.ceiling.settled:
+            seen, moved = answer.ceiling.settled, time.monotonic()
+        elif waited > 1:
+            _collect_once_since(moved)
         await io.sleep(nap * random.uniform(0.5, 1.5))
         nap = min(nap * 2, _LONGEST_NAP_SECONDS)
 
@@ -121,7 +127,7 @@ def _decide(
 
     ask, ceilings, answer = _fitted(claim.ask, position, patient)
     if isinstance(answer, Refuse):
-        stop = _refusals.over(answer.ceilings[0], run.id, ask.floor)
+        stop = _refusals.over(answer.ceilings[0], run.id, ask)
         record_stop(position, stop, [] if claim.closing else answer.ceilings)
         return stop
     if isinstance(answer, Wait):

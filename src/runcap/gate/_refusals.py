@@ -5,23 +5,26 @@ from datetime import datetime
 from runcap._errors import Stopped
 from runcap._money import dollars
 from runcap._status import Reason
-from runcap.gate._fit import Ceiling
+from runcap.gate._fit import Ask, Ceiling
 from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose
 from runcap.store import ALL, Allowance, Breaker, Latch, zone_of
 
 _RESET = "It is a tripwire, so calls are refused until: runcap reset"
 
 
-def over(ceiling: Ceiling, run_id: str, floor: int) -> Stopped:
-    detail = f"the next call needs {_amount(ceiling, ceiling.need.at(floor))}"
+def over(ceiling: Ceiling, run_id: str, ask: Ask) -> Stopped:
+    detail = f"the next call needs {_amount(ceiling, ceiling.need.at(ask.floor))}"
+    if ask.unbounded and ceiling.need.per_input_token:
+        detail += f" (with the allowance of unbounded_tokens under [gate], since {ask.unbounded})"
     if ceiling.reserved:
         detail += f" beside the {_amount(ceiling, ceiling.reserved)} set aside for a closing answer"
     return _stop(ceiling, run_id, f"was reached: {_amount(ceiling, ceiling.used)} used, and {detail}")
 
 
 def cut_short(ceiling: Ceiling, run_id: str, output_cap: int, wanted: int) -> Stopped:
+    held = f" and {_amount(ceiling, ceiling.held)} held by calls in flight" if ceiling.held else ""
     detail = (
-        f"cut a reply short: with {_amount(ceiling, ceiling.used)} used it left room for {output_cap:,}"
+        f"cut a reply short: with {_amount(ceiling, ceiling.used)} used{held} it left room for {output_cap:,}"
         f" output tokens, and the {wanted:,} asked for need {_amount(ceiling, ceiling.need.at(wanted))}"
     )
     return _stop(ceiling, run_id, detail)

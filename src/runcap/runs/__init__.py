@@ -1,6 +1,6 @@
 """Open, nest, stop and find the current run."""
 
-from runcap.runs._live import LiveRun, current_run, set_current_run
+from runcap.runs._live import LiveRun, current_run, enter, leave, set_current_run
 from runcap.runs._open import (
     STOPPED_ALL,
     Plan,
@@ -21,7 +21,9 @@ __all__ = [
     "Plan",
     "current_run",
     "ending_for",
+    "enter",
     "how_to_raise",
+    "leave",
     "open_run",
     "resume_run",
     "scope_of",

@@ -24,6 +24,22 @@ def set_current_run(run: "LiveRun | None") -> None:
     _current.set(run)
 
 
+def enter(run: "LiveRun") -> None:
+    run.outer = _current.get()
+    _current.set(run)
+
+
+def leave(run: "LiveRun") -> None:
+    """Generators can leave their caps out of order, and must not make an ended one current again."""
+    inner = _current.get()
+    if inner is run:
+        _current.set(run.outer)
+    while inner:
+        if inner.outer is run:
+            inner.outer = run.outer
+        inner = inner.outer
+
+
 class LiveRun:
     """Its totals and its stop live in the ledger; only its clock is kept here."""
 
@@ -43,6 +59,10 @@ class LiveRun:
         """The gate's own: what it remembers of this run's requests."""
         self.in_flight: dict[str, Callable[[], None]] = {}
         """For each open hold, what charges it if its reader never comes back."""
+        self.outer: LiveRun | None = None
+        """What becomes current when its block is left."""
+        self.heard_at = 0.0
+        """When one of its replies last made progress, on the monotonic clock."""
         self.epoch = row.epoch
         self._began = time.monotonic() - row.seconds_used(opened.now)
         self._deadlines = sorted(

@@ -16,6 +16,7 @@ from runcap._money import to_nanos
 from runcap._settings import Settings, load_settings
 from runcap._status import Reason, Status
 from runcap._text import check_labels, check_name, storable
+from runcap.runs import _threads
 from runcap.runs._live import LiveRun
 from runcap.store import (
     LIMIT_COLUMNS,
@@ -33,7 +34,7 @@ from runcap.store import (
 T = TypeVar("T")
 
 TASK_OPENING_CHARS = 200
-STOPPED_ALL = "Every run was stopped with `runcap stop --all`. To allow calls again: runcap reset"
+STOPPED_ALL = "Every run was stopped with `runcap stop --all`. Resume it or start anew after: runcap reset"
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,15 @@ async def _taking(io: IO, parent: LiveRun | None, take: Callable[[], LiveRun]) -
 
 async def open_run(io: IO, plan: Plan, parent: LiveRun | None = None) -> LiveRun:
     """Start a run; or, by its key, join, resume or find the one that exists."""
-    return await _taking(io, parent, lambda: _open(plan, parent))
+    _threads.warn_if_apart(parent)
+    run = await _taking(io, parent, lambda: _open(plan, parent))
+    _threads.note(run)
+    return run
 
 
 async def resume_run(io: IO, row: RunRow, limits: Mapping[str, Any], parent: LiveRun | None) -> LiveRun:
     """Take an `Agent` run up again. Each of `limits` is its new total; None lifts it."""
+    _threads.warn_if_apart(parent)
     return await _taking(io, parent, lambda: _resume(row, limits, parent))
 
 

@@ -231,12 +231,15 @@ def _take(tx: Transaction, run: RunRow, owner: str | None, limits: dict[str, Any
 def _join(tx: Transaction, run: RunRow, new: RunRow) -> RunRow:
     """Any number of processes may share a cap. Its stop stands until the limit behind it is raised."""
     changes = {name: value for name in LIMIT_COLUMNS.values() if (value := getattr(new, name)) is not None}
+    if new.kind == "gateway":  # its flags are all that its runs have, so one that was dropped is lifted
+        changes = dict.fromkeys(LIMIT_COLUMNS.values()) | changes
+    watch = int(new.watch and (run.watch or not run.owner))  # watching never lifts a cap that is in use
     column = LIMIT_COLUMNS.get(run.stop_reason or "")
-    raised = column in changes and changes[column] > (getattr(run, column) or 0)
-    if raised or run.stop_scope != "run":
+    raised = column in changes and (changes[column] is None or changes[column] > (getattr(run, column) or 0))
+    if raised or run.stop_scope != "run" or (watch and (column or run.stop_reason == Reason.LOOP)):
         changes |= _NO_STOP
     changes |= _RUNNING | {"active_since": run.active_since or tx.now}
-    return _update(tx, run, **changes, owner=new.owner, watch=new.watch, touched=tx.now)
+    return _update(tx, run, **changes, owner=new.owner, watch=watch, touched=tx.now)
 
 
 def _count_descendant(tx: Transaction, ancestors: list[RunRow], nesting: Nesting) -> str | None:

@@ -11,7 +11,7 @@ from runcap._errors import UsageError
 from runcap._io import ASYNC, IO, SYNC, finish
 from runcap._money import Dollars, to_usd
 from runcap.loops import Policy, check_policy
-from runcap.runs import LiveRun, Plan, current_run, ending_for, open_run, set_current_run
+from runcap.runs import LiveRun, Plan, current_run, ending_for, enter, leave, open_run
 from runcap.store import RunRow
 from runcap.transport._guard import Client, pinned
 from runcap.transport._relay import Pin
@@ -24,7 +24,6 @@ class Run:
         self._plan = plan
         self._loops = loops
         self._opened: LiveRun | None = None
-        self._outer: LiveRun | None = None
 
     @property
     def id(self) -> str:
@@ -65,14 +64,13 @@ class Run:
             raise UsageError(
                 "A cap is entered once. Call runcap.cap() again; give both one key to share a run."
             )
-        self._outer = current_run()
-        self._opened = await open_run(io, self._plan, self._outer)
+        self._opened = await open_run(io, self._plan, current_run())
         self._opened.loops = self._loops
-        set_current_run(self._opened)
+        enter(self._opened)
         return self
 
     async def _exit(self, io: IO, error: BaseException | None) -> None:
-        set_current_run(self._outer)
+        leave(self._live)
         await self._live.store.do(io, lambda: self._live.end(ending_for(error)))
 
     def __enter__(self) -> Self:

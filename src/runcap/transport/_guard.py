@@ -9,6 +9,7 @@ import httpx2
 from runcap._errors import Stopped, UsageError
 from runcap._settings import load_settings
 from runcap.gate import WEBSOCKET, check_unmetered
+from runcap.runs import LiveRun, current_run
 from runcap.transport._relay import Pin
 from runcap.transport._transports import AsyncTransport, Guarded, SyncTransport
 
@@ -41,6 +42,14 @@ def pinned(client: Client, pin: Pin, **options: Any) -> Client:
     twin: Client = type(client).with_options(client, http_client=http, **options)  # type: ignore[attr-defined]
     _hook_sdk(twin, pin)
     return twin
+
+
+def enclosing_run(client: object) -> LiveRun | None:
+    """The current run; or the one that this client is tied to, unless the current one is inside that."""
+    current = current_run()
+    transport = None if client is None else http_client_of(client)._transport
+    pin = transport.pin if isinstance(transport, Guarded) else None
+    return pin.run if pin and not (current and pin.run.id in current.chain) else current
 
 
 def http_client_of(client: object) -> httpx2.Client | httpx2.AsyncClient:

@@ -20,6 +20,7 @@ from runcap.transport._errors import for_sdk
 _NEVER_SENT = (
     httpx2.ConnectError,
     httpx2.ConnectTimeout,
+    httpx2.LocalProtocolError,
     httpx2.PoolTimeout,
     httpx2.ProxyError,
     httpx2.UnsupportedProtocol,

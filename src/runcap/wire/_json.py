@@ -8,6 +8,7 @@ Json: TypeAlias = dict[str, Any]
 MAX_TOKENS = 10**10
 """No real count comes near this, and it keeps costs inside the ledger's integers."""
 
+_decoder = json.JSONDecoder()
 _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
@@ -24,6 +25,8 @@ def as_text(value: object) -> str:
 
 
 def as_count(value: object) -> int | None:
+    if type(value) is int and 0 <= value <= MAX_TOKENS:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
         return None
     return int(min(value, MAX_TOKENS))
@@ -46,7 +49,7 @@ def dump(value: object) -> bytes:
 
 def parse_object(data: bytes | bytearray) -> Json | None:
     try:
-        value = json.loads(data.decode("utf-8-sig", "replace"))
+        value = _decoder.decode(data.decode(errors="replace").removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

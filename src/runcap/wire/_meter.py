@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from runcap.wire._apis import dialect
 from runcap.wire._failures import failure
-from runcap.wire._json import Json, as_text, count_at, parse_object
+from runcap.wire._json import Json, as_dicts, as_text, count_at, parse_object
 from runcap.wire._request import Request
 from runcap.wire._values import Api, Ending, ProviderError, Reply, Usage
 
 # A carriage return ends an event only once the next byte shows that no line feed belongs to it.
 _EVENT_END = re.compile(rb"\n\n|[\r\n]\r(?:\n|(?=[^\n]))")
+_USUAL_EVENT = re.compile(rb"(?:event: ([\w.]++)\n)?data: ([^\r\n]*+)\n\n")
+"""Nearly every event, found and split in one step."""
 _IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]*+)?(?:\r?\n|\r(?=[^\n])))*+")
 _DONE = b"[DONE]"
 
@@ -29,6 +31,10 @@ class Meter:
         self._hides_usage = request.adds_usage_chunk
         self._stream = dialect(request.api).stream() if self.is_stream else None
         self._held = bytearray()
+        self._single_choice = request.choices == 1
+        self._awaits_usage = False
+        """Callers leave a Chat stream at its `finish_reason`, so that waits for the usage behind it."""
+        self._late: list[bytes | bytearray] = []
         self._body = bytearray()
         self._error: ProviderError | None = None
         self._reply: Reply | None = None
@@ -47,23 +53,27 @@ class Meter:
         if self._stream is None:
             self._body += chunk
             return b""
-        passed, start = [], 0
-        for end in [found.end() for found in _EVENT_END.finditer(held, searched)]:
-            event = bytes(held[start:end])
-            shown = self._read_event(event)
-            if self.done:
+        passed: list[bytes | bytearray] = []
+        start = 0
+        while True:  # each turn takes one event
+            if start >= searched and (found := _USUAL_EVENT.match(held, start)):
+                shown = self._read_event(*found.groups(b""))
+            elif found := _EVENT_END.search(held, max(start, searched)):
+                shown = self._read_event(*_fields(bytes(held[start : found.end()])))
+            if not found or self.done:
                 break
-            passed.append(event if shown else _idle_lines(event, 0))
-            start = end
+            event, start = held[start : found.end()], found.end()
+            (self._late if self._awaits_usage else passed).append(event if shown else _idle_lines(event, 0))
         # A keep-alive comment need not be followed by an empty line.
-        passed.append(_idle_lines(held, start))
-        del held[: start + len(passed[-1])]
+        idle = _idle_lines(held, start)
+        (self._late if self._awaits_usage else passed).append(idle)
+        del held[: start + len(idle)]
         return b"".join(passed)
 
     def rest(self) -> bytes:
         """Returns and forgets all that was held back."""
         self._reply = self.reply()
-        held, self._held = bytes(self._held), bytearray()
+        held, self._late, self._held = b"".join([*self._late, self._held]), [], bytearray()
         return held
 
     def take_text(self) -> str:
@@ -83,9 +93,8 @@ class Meter:
                 self._reply = Reply()
         return self._reply
 
-    def _read_event(self, event: bytes) -> bool:
+    def _read_event(self, name: bytes, data: bytes) -> bool:
         """Whether the caller should see this event."""
-        name, data = _fields(event)
         if not data or self._stream is None:
             return True
         if data.rstrip() == _DONE:
@@ -101,6 +110,8 @@ class Meter:
         self._stream.add(payload)
         self._error = self._error or error
         self.done |= self._stream.ended or error is not None
+        if self._hides_usage and self._single_choice:
+            self._awaits_usage |= any(one.get("finish_reason") for one in as_dicts(payload.get("choices")))
         only_usage = payload.get("usage") and not payload.get("choices") and error is None
         return not (self._hides_usage and only_usage)
 
@@ -108,7 +119,7 @@ class Meter:
         assert self._stream is not None
         # Some servers close the stream without the empty line that ends its last event.
         if not self.done and self._is_terminal(last := bytes(self._held)):
-            self._read_event(last)
+            self._read_event(*_fields(last))
         reply = dialect(self._api).read(self._stream.body())
         error = self._error or reply.error or failure(self.status, reply.body)
         calls = tuple(

@@ -55,6 +55,8 @@ def follow(pending: Pending, events: Iterable[Event]) -> tuple[list[ToolStep | T
         elif isinstance(event, Heard):
             if said is not None:
                 steps.append(Turn(said, event.text))
+            elif steps and isinstance(last := steps[-1], Turn):  # the user went on speaking
+                steps[-1] = Turn(last.said, f"{last.heard}\n{event.text}")
         elif event.running:
             running |= {event.call_id}
         elif call := calls.pop(event.call_id, None):
