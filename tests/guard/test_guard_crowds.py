@@ -91,7 +91,7 @@ def test_leaving_a_chat_stream_at_its_finish_reason_is_charged_its_true_cost(fak
 
 
 def test_a_stream_that_another_task_reads_is_waited_for(fake):
-    fake.script = [Reply(noise(500), pace=0.05), "Next."]
+    fake.script = [Reply(noise(500), pace=0.15), "Next."]
 
     async def hand_over():
         async with runcap.cap(usd=1), bare(httpx2.AsyncClient) as http:
