@@ -227,6 +227,18 @@ def test_a_worker_without_the_key_or_the_module_leaves_jobs_for_one_that_has(que
     assert "ANTHROPIC_API_KEY" in "".join(queue.log) and "start a worker there" in "".join(queue.log)
 
 
+def test_a_module_that_fails_on_one_worker_stays_queued_and_one_that_is_gone_does_not(queue, monkeypatch):
+    source = "import openai, runcap\nagent = runcap.Agent('gpt-6.1-sol', client=openai.OpenAI())"
+    for name in ("needs_key", "removed"):
+        Path(f"{name}.py").write_text(source)
+        submit(f"{name}:agent", "Go", key=name)
+    Path("removed.py").unlink()
+    monkeypatch.delenv("OPENAI_API_KEY")
+    with pytest.raises(runcap.UsageError, match=r"stay queued.*OPENAI_API_KEY"):
+        queue.drain()
+    assert queue.states() == {"needs_key": "paused", "removed": "dead"}
+
+
 def test_a_draining_worker_without_the_key_does_not_try_every_job(queue, monkeypatch):
     submit_all("queued:twin", [checked_task("Go") for _ in range(1000)])
     monkeypatch.delenv("ANTHROPIC_API_KEY")

@@ -112,9 +112,7 @@ class _Runner:
         try:
             agent = load_agent(job.agent)
         except RuncapError as error:
-            if job.folder == storable(os.getcwd()):
-                return Report(Kind.REFUSED, storable(str(error)))
-            return Report(Kind.UNFIT, f"{error}\nIt was submitted in {job.folder}: start a worker there.")
+            return _not_loaded(job, error)
         if agent.name != job.name:
             return Report(Kind.REFUSED, f"{job.agent} was named {job.name!r}, and is now {agent.name!r}.")
         limits = json.loads(job.limits)
@@ -184,6 +182,15 @@ class _Runner:
                 if is_all_saved and self._leave_by < math.inf:
                     break
         return Report(Kind.RAN)
+
+
+def _not_loaded(job: JobRow, error: RuncapError) -> Report:
+    """Its submitter could import the agent. Unless that is gone now, the fault is this worker's."""
+    if job.folder != storable(os.getcwd()):
+        return Report(Kind.UNFIT, f"{error}\nIt was submitted in {job.folder}: start a worker there.")
+    cause, module = error.__cause__, job.agent.rpartition(":")[0]
+    is_gone = cause is None or (isinstance(cause, ModuleNotFoundError) and cause.name == module)
+    return Report(Kind.REFUSED if is_gone else Kind.UNFIT, storable(str(error)))
 
 
 def _set_alarm(seconds: float | None) -> None:
