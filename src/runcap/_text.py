@@ -1,6 +1,8 @@
-"""Text from users, models and tools, made fit to keep."""
+"""Text from users, models and tools, made fit to keep and to print."""
 
 import json
+import logging
+import sys
 import unicodedata
 from collections.abc import Mapping
 
@@ -63,6 +65,26 @@ def _is_control(char: str) -> bool:
     # Joiners and unusual spaces are part of ordinary writing; direction overrides can disguise a line.
     overrides = "\u202a" <= char <= "\u202e" or "\u2066" <= char <= "\u2069"
     return overrides or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+
+
+class _Stderr(logging.Handler):
+    """Tracebacks quote what models and web pages wrote. A live display may replace `sys.stderr`."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(printable(self.format(record), keep="\n").replace("\n", "\n  "), file=sys.stderr)
+        except Exception:
+            self.handleError(record)
+
+
+def log_to_stderr(form: str, level: int = logging.WARNING, *, tells_stops: bool) -> None:
+    """For runcap's own processes. One that tells why its runs stopped needs no alert to say it again."""
+    handler, log = _Stderr(level), logging.getLogger("runcap")
+    handler.setFormatter(logging.Formatter(form, "%H:%M:%S"))
+    if tells_stops:
+        handler.addFilter(lambda record: getattr(record, "alert", {}).get("kind") not in ("limit", "loop"))
+    log.addHandler(handler)
+    log.propagate = False  # an agent's own `basicConfig` would print each record again, unescaped
 
 
 def counted(number: int, noun: str) -> str:

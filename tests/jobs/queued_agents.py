@@ -66,7 +66,7 @@ def wander() -> str:
 
 
 def fail(result):
-    raise ValueError("a secret")
+    raise ValueError("a secret\x1b[2J\nforged")
 
 
 TOOLS = [read, send, sleep, block, spin, crash, wander]

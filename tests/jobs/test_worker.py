@@ -264,6 +264,12 @@ def test_a_half_done_job_waits_for_a_key_but_cannot_resume_under_another_agent(q
     assert "another system prompt" in queue.dead()["changed"].message
 
 
+def test_a_traceback_in_the_workers_log_stays_text(queue):
+    submit("queued:failing", "Go")
+    log = queue.start("--drain").communicate(timeout=60)[1]
+    assert "a secret\\x1b[2J\n  forged" in log and "\x1b" not in log
+
+
 def test_sigterm_saves_the_step_in_flight_and_hands_jobs_back(queue, provider, monkeypatch):
     monkeypatch.setenv("DBOS__CLOUD", "true")
     never = threading.Event()

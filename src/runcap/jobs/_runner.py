@@ -19,7 +19,7 @@ from typing import Any
 from runcap._errors import AlreadyRunning, RuncapError, Stopped, UsageError
 from runcap._io import ASYNC
 from runcap._status import Reason
-from runcap._text import printable, storable
+from runcap._text import log_to_stderr, storable
 from runcap.agent import Agent, adapted, load_agent, resumed_events, started_events
 from runcap.jobs._fate import Kind, Report, may_go_on, run_of
 from runcap.jobs._submit import check_time_limit
@@ -43,7 +43,7 @@ def serve(worker: Connection, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     if hasattr(os, "setsid"):
         os.setsid()  # so that whatever its tools start can be killed with it
-    _log_to_stderr()
+    log_to_stderr("%(asctime)s  %(message)s", tells_stops=True)
     runner = _Runner(worker)
     signal.signal(signal.SIGTERM, lambda *_: runner.leave())
     if hasattr(signal, "pthread_sigmask"):
@@ -54,23 +54,6 @@ def serve(worker: Connection, environment: dict[str, str]) -> None:
     atexit._run_exitfuncs()  # alerts, browsers and MCP servers; `multiprocessing` would skip them
     sys.stdout.flush()
     os._exit(0)  # threads that tools left behind are not waited for
-
-
-class _Printable(logging.Formatter):
-    """Tracebacks quote what models and web pages wrote."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record), keep="\n").replace("\n", "\n  ")
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setLevel(logging.WARNING)
-    handler.setFormatter(_Printable("%(asctime)s  %(message)s", "%H:%M:%S"))
-    # The worker says why a job stopped.
-    handler.addFilter(lambda record: getattr(record, "alert", {}).get("kind") not in ("limit", "loop"))
-    log.addHandler(handler)
-    log.propagate = False
 
 
 class _Runner:
