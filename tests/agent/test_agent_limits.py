@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
@@ -228,3 +229,12 @@ def test_a_tools_own_calls_spend_the_runs_budget_and_leave_room_to_close(provide
     result = agent_on(tools=[consult], budget=Budget(usd="0.5", steps=None)).run("Go")
     assert (result.status, result.reason) == ("completed_partial", "usd")
     assert Decimal("0.3") < result.usd == provider.bill <= Decimal("0.5")
+
+
+def test_an_agent_with_a_pinned_client_is_inside_that_cap_in_any_thread(provider):
+    provider.script = endless(output_tokens=500)
+    with runcap.cap(usd=1) as outer, ThreadPoolExecutor() as pool:
+        agent = agent_on(tools=[read], client=outer.guard(provider.anthropic()))
+        results = list(pool.map(agent.run, ["One", "Two", "Three"]))
+    assert {result.scope for result in results} == {f"ancestor:{outer.id}"}
+    assert outer.usd == provider.bill <= 1

@@ -153,3 +153,9 @@ def test_a_base_url_that_leads_to_a_web_page_is_named_and_tried_once(quick_retri
         result = agent_on(client=client).run("Go")
     assert (result.status, result.reason, len(outer.calls)) == ("failed", "provider", 1)
     assert "check the base URL" in result.message
+
+
+@pytest.mark.parametrize("asked", ["soon", "Fri, 31 Dec 99999 23:59:59 GMT", "Fri, 31 Dec 1999 23:59:59 GMT"])
+def test_a_retry_after_that_makes_no_sense_gives_the_usual_wait(provider, quick_retries, asked):
+    provider.script = [Fault.status(429, headers={"retry-after": asked}), "Done."]
+    assert agent_on().run("Go").status == "completed"

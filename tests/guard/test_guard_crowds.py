@@ -7,10 +7,10 @@ from decimal import Decimal
 
 import httpx2
 import pytest
-from guarded import bare, body, client_for, create, noise, post, refusal
+from guarded import bare, body, client_for, create, post, refusal
 
 import runcap
-from runcap.testing import Reply
+from runcap.testing import Fault, Reply
 
 
 def test_a_queue_that_moves_is_waited_for_past_wait_seconds(fake, configure):
@@ -91,7 +91,7 @@ def test_leaving_a_chat_stream_at_its_finish_reason_is_charged_its_true_cost(fak
 
 
 def test_a_stream_that_another_task_reads_is_waited_for(fake):
-    fake.script = [Reply(noise(500), pace=0.15), "Next."]
+    fake.script = [Fault.keepalives("Slow.", seconds=4), "Next."]
 
     async def hand_over():
         async with runcap.cap(usd=1), bare(httpx2.AsyncClient) as http:

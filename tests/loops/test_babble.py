@@ -17,7 +17,8 @@ def aborted_after(text, chunk):
     "phrase", ["the ", "I apologize for the confusion. ", "Let me check that, again.\n", "好的，", "a"]
 )
 def test_stuck_word(phrase, chunk):
-    assert aborted_after("Here is the summary. " + phrase * 5000, chunk) <= 2000
+    assert aborted_after("Here is the summary. " + phrase * 5000, chunk) <= 3500
+    assert aborted_after((phrase * 2500)[:2500], chunk) is None
 
 
 def test_a_repeated_paragraph_is_aborted():

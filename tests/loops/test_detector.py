@@ -395,3 +395,9 @@ def test_memory_does_not_grow_with_the_run():
     finally:
         tracemalloc.stop()
     assert sizes[1] < 1.2 * sizes[0] < 1_000_000
+
+
+def test_turns_of_different_symbols_are_not_idle_talk():
+    talk, symbols = detector("progress"), "🍎🚗🐘🎻🌋🧀🛶🎲"
+    assert {talk.turn(one, one * 2).action for one in symbols} == {"allow"}
+    assert "stop" in {talk.turn("👍", "👍").action for _ in range(8)}

@@ -18,8 +18,9 @@ from runcap.agent._result import Event, Result
 from runcap.agent._session import Resume, Start, session
 from runcap.agent._spec import Hook, Spec, as_json
 from runcap.loops import Policy
-from runcap.runs import Plan, current_run
+from runcap.runs import Plan
 from runcap.tools import as_tools
+from runcap.transport import enclosing_run
 from runcap.wire import dialect
 
 Labels = Mapping[str, object] | None
@@ -191,7 +192,7 @@ class Agent:
             raise UsageError("history must be a list of messages, such as an earlier result.messages.")
         plan = Plan("agent", spec.budget, spec.name, key, labels, task=task, model=spec.model)
         work = Start(plan, items + dialect(spec.api).user(storable(task)))
-        return session(spec, io, work, current_run(), context, stream=stream)
+        return session(spec, io, work, enclosing_run(spec.client), context, stream=stream)
 
 
 def started_events(agent: Agent, io: IO, task: str, key: str | None, labels: Labels) -> Events:
@@ -211,7 +212,8 @@ def resumed_events(
     """The events of a resume. Of `limits`, those that are `...` stay as they are."""
     named = {name: value for name, value in limits.items() if value is not ...}
     only(**named)
-    return session(agent._spec, io, Resume(run_id, named), current_run(), context, stream=stream)
+    spec = agent._spec
+    return session(spec, io, Resume(run_id, named), enclosing_run(spec.client), context, stream=stream)
 
 
 def spec_of(agent: Agent) -> Spec:

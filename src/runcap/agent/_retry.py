@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
 
@@ -51,10 +52,8 @@ def wait_seconds(settings: RetrySettings, failures: int, retry_after: float | No
 def _asked(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         text = headers.get(name, "")
-        try:
-            seconds = float(text) * unit
-        except ValueError:
-            seconds = mktime_tz(date) - time.time() if (date := parsedate_tz(text)) else 0
-        if seconds > 0:
-            return seconds
+        with suppress(ValueError, OverflowError):
+            date = parsedate_tz(text)
+            if (seconds := mktime_tz(date) - time.time() if date else float(text) * unit) > 0:
+                return seconds
     return None

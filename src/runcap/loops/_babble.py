@@ -7,7 +7,8 @@ from runcap.loops._values import ALLOW, Verdict
 CHECK_EVERY_CHARS = 256
 LONGEST_PHRASE_CHARS = 1000
 REPEATS = 10
-PROSE_CHARS = 1500
+# A page of one phrase can be what was asked for, as in filler text, and costs about a cent.
+PROSE_CHARS = 3000
 # Rows of data can be identical for a long way, as in a matrix of zeros, and still be what was asked for.
 DATA_CHARS = 20_000
 

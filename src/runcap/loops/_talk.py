@@ -44,6 +44,7 @@ class _Gist:
     def __init__(self, text: str) -> None:
         # A long prompt may differ from the last in one word anywhere, so it must match whole.
         words = WORD.findall(text.casefold()) if len(text) <= SAMPLE_CHARS else [digest(text).hex()]
+        words = words or text.split()  # emoji and symbols are then all that it says
         self.words = frozenset(words) - _FILLER
         self._numbers = [word for word in words if DIGIT.search(word)]
 
