@@ -5,6 +5,8 @@ import json
 import sys
 from decimal import Decimal
 
+import httpx2
+import openai
 import pydantic
 import pytest
 from support import agent_on, drive, each_api, each_mode, endless
@@ -316,3 +318,13 @@ def test_an_agent_is_loaded_from_a_file_outside_the_working_folder(tmp_path, mon
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setattr(sys, "path", sys.path.copy())
     assert load_agent(f"{tmp_path if module == 'whole_path' else '..'}/{module}.py:agent").name == "outside"
+
+
+@pytest.mark.parametrize(("output_tokens", "reason"), [(299, "done"), (300, "truncated")])
+def test_a_server_that_cannot_say_incomplete_is_judged_by_its_count(output_tokens, reason):
+    message = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Once"}]}
+    usage = {"input_tokens": 9, "output_tokens": output_tokens}
+    reply = {"object": "response", "status": "completed", "output": [message], "usage": usage}
+    http = httpx2.Client(transport=httpx2.MockTransport(lambda request: httpx2.Response(200, json=reply)))
+    client = openai.OpenAI(api_key="unused", http_client=http)
+    assert agent_on("openai-responses", client=client, request={"max_tokens": 300}).run("Go").reason == reason

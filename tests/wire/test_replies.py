@@ -10,7 +10,7 @@ from wire.support import CHAT, HI, MESSAGES, PATHS, RESPONSES, Canned, body_for,
 
 import runcap
 from runcap.testing import Fault, Reply, ToolCall
-from runcap.wire import Conversations, Meter, ToolAnswer, ToolSpec, dialect, route
+from runcap.wire import Conversations, Meter, Prompt, ToolAnswer, ToolSpec, dialect, route
 
 RICH = Reply("Größe: 日本語 🙂\n\ndata: [DONE]", thinking="Hm.", tool_calls=[ToolCall("read", {"q": "é"})])
 TEXT = {"choices": [{"index": 0, "delta": {"content": "Hello."}}]}
@@ -227,15 +227,17 @@ def test_the_history_that_a_dialect_writes_is_accepted_to_the_closing_call(provi
     provider.script = Reply(thinking="Hm.", tool_calls=[ToolCall("read", arguments)] * 2)
     for closing in (False, False, True):
         body = speech.request(
-            model=body_for(path)["model"],
-            system="Be brief.",
-            tools=[ToolSpec("read", "Read a page.", {"type": "object"})],
-            history=history,
-            output_schema=None,
-            stream=stream,
-            closing=closing,
-            host="host",
-            extra={},
+            Prompt(
+                model=body_for(path)["model"],
+                system="Be brief.",
+                tools=[ToolSpec("read", "Read a page.", {"type": "object"})],
+                history=history,
+                output_schema=None,
+                stream=stream,
+                closing=closing,
+                host="host",
+                extra={},
+            )
         )
         reply, _ = metered(path, body, [fetched(provider, path, body).content])
         assert reply.ending == ("done" if closing else "tools"), reply.error

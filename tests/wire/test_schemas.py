@@ -3,7 +3,7 @@
 import pytest
 from pydantic import BaseModel, Field
 
-from runcap.wire import Api, api_for, dialect
+from runcap.wire import Api, Prompt, api_for, dialect
 
 
 class Source(BaseModel):
@@ -21,15 +21,17 @@ class Tally(BaseModel):
 
 def request(api, output, **extra):
     return dialect(api).request(
-        model="m",
-        system=None,
-        tools=[],
-        history=dialect(api).user("hi"),
-        output_schema=output.model_json_schema(),
-        stream=False,
-        closing=False,
-        host="host",
-        extra=extra,
+        Prompt(
+            model="m",
+            system=None,
+            tools=[],
+            history=dialect(api).user("hi"),
+            output_schema=output.model_json_schema(),
+            stream=False,
+            closing=False,
+            host="host",
+            extra=extra,
+        )
     )
 
 

@@ -17,7 +17,7 @@ from runcap.agent._provider import SDK_OPTIONS, Provider
 from runcap.agent._result import Result
 from runcap.loops import Policy, check_policy
 from runcap.tools import Tool
-from runcap.wire import Api, ToolSpec, dialect
+from runcap.wire import Api, Prompt, ToolSpec, dialect
 
 Hook = Callable[[Result], object]
 
@@ -105,7 +105,7 @@ class Spec:
             raise UsageError(f"output must be a pydantic model; got {self.output!r:.80}.") from None
 
     def body(self, history: list[Any], provider: Provider, stream: bool, closing: bool) -> dict[str, Any]:
-        return dialect(self.api).request(
+        prompt = Prompt(
             model=self.model,
             system=self.system,
             tools=self.tool_specs,
@@ -116,6 +116,7 @@ class Spec:
             host=provider.host,
             extra=provider.extra,
         )
+        return dialect(self.api).request(prompt)
 
     def parse(self, text: str) -> tuple[Any, str | None]:
         """An answer as `output`, or why it is none."""

@@ -71,7 +71,7 @@ class Attempt:
     def begin(self, status: int, headers: Mapping[str, str]) -> bool:
         """Says whether the reply is a stream. `headers` must match names in any case."""
         self.headers = headers
-        self.meter = Meter(self.request, status, headers.get("content-type", ""))
+        self.meter = Meter(self.request, status, headers.get("content-type", ""), self._hold.output_tokens)
         return self.meter.is_stream
 
     async def feed(self, chunk: bytes) -> bytes:

@@ -13,6 +13,7 @@ from runcap.wire._survey import DEFAULT_IMAGE_MODEL
 from runcap.wire._values import (
     Api,
     Ending,
+    Prompt,
     ProviderError,
     Reply,
     Tokens,
@@ -36,6 +37,7 @@ __all__ = [
     "Dialect",
     "Ending",
     "Meter",
+    "Prompt",
     "ProviderError",
     "Reply",
     "Request",

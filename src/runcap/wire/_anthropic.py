@@ -1,6 +1,6 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runcap._text import parse_arguments
@@ -18,7 +18,7 @@ from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_
 from runcap.wire._models import output_limits
 from runcap.wire._schemas import anthropic_schema
 from runcap.wire._steps import Event, Heard, Returned, Said, content_text
-from runcap.wire._values import Ending, Reply, Tokens, ToolAnswer, ToolCall, ToolSpec, Usage
+from runcap.wire._values import Ending, Prompt, Reply, Tokens, ToolAnswer, ToolCall, Usage
 
 DEFAULT_MAX_TOKENS = 16_000
 
@@ -64,38 +64,26 @@ class Anthropic(Dialect):
         ]
         return [{"role": "user", "content": blocks}] if blocks else []
 
-    def request(
-        self,
-        *,
-        model: str,
-        system: str | None,
-        tools: Sequence[ToolSpec],
-        history: list[Json],
-        output_schema: Json | None,
-        stream: bool,
-        closing: bool,
-        host: str,
-        extra: Mapping[str, Any],
-    ) -> Json:
-        extra = dict(extra)
+    def request(self, prompt: Prompt) -> Json:
+        extra = dict(prompt.extra)
         room_to_think = count_at(extra, "thinking", "budget_tokens")
         body = {
-            "messages": history,
-            "max_tokens": output_limits(model)[0] or DEFAULT_MAX_TOKENS + room_to_think,
-            "system": system or None,
+            "messages": prompt.history,
+            "max_tokens": output_limits(prompt.model)[0] or DEFAULT_MAX_TOKENS + room_to_think,
+            "system": prompt.system or None,
             "tools": [
-                {"name": t.name, "description": t.description, "input_schema": t.schema} for t in tools
+                {"name": t.name, "description": t.description, "input_schema": t.schema} for t in prompt.tools
             ],
             # A new tool_choice loses the cached messages, and writing them again would only cost more.
-            "cache_control": None if closing and tools else {"type": "ephemeral"},
+            "cache_control": None if prompt.closing and prompt.tools else {"type": "ephemeral"},
             "output_config": {"effort": extra.pop("effort")} if "effort" in extra else None,
         }
-        own: Json = {"messages": history, "model": model, "stream": stream or None}
-        if output_schema is not None:
+        own: Json = {"messages": prompt.history, "model": prompt.model, "stream": prompt.stream or None}
+        if prompt.output_schema is not None:
             own["output_config"] = {
-                "format": {"type": "json_schema", "schema": anthropic_schema(output_schema)}
+                "format": {"type": "json_schema", "schema": anthropic_schema(prompt.output_schema)}
             }
-        if closing and (tools or extra.get("tools")):
+        if prompt.closing and (prompt.tools or extra.get("tools")):
             own["tool_choice"] = {"type": "none"}
         return merge(body, extra, own=own)
 

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API, as OpenAI and the many compatible servers speak it."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runcap._text import parse_arguments
@@ -29,7 +29,7 @@ from runcap.wire._json import (
 from runcap.wire._request import cap_field
 from runcap.wire._schemas import openai_format
 from runcap.wire._steps import Event, Heard, Returned, Said, content_text
-from runcap.wire._values import Api, Ending, Reply, ToolAnswer, ToolCall, ToolSpec, Usage
+from runcap.wire._values import Api, Ending, Prompt, Reply, ToolAnswer, ToolCall, Usage
 
 _ENDINGS = {
     "stop": Ending.DONE,
@@ -76,25 +76,21 @@ class Chat(Dialect):
             for answer in answers
         ]
 
-    def request(
-        self,
-        *,
-        model: str,
-        system: str | None,
-        tools: Sequence[ToolSpec],
-        history: list[Json],
-        output_schema: Json | None,
-        stream: bool,
-        closing: bool,
-        host: str,
-        extra: Mapping[str, Any],
-    ) -> Json:
-        extra = dict(extra)
-        messages = [{"role": "system", "content": system}, *history] if system else history
-        asks_for_cache = host.endswith("openrouter.ai") and model.startswith("anthropic/") and not closing
+    def request(self, prompt: Prompt) -> Json:
+        extra = dict(prompt.extra)
+        messages = (
+            [{"role": "system", "content": prompt.system}, *prompt.history]
+            if prompt.system
+            else prompt.history
+        )
+        asks_for_cache = (
+            prompt.host.endswith("openrouter.ai")
+            and prompt.model.startswith("anthropic/")
+            and not prompt.closing
+        )
         body = {
             "messages": messages,
-            cap_field(Api.CHAT, model, host): extra.pop("max_tokens", None),
+            cap_field(Api.CHAT, prompt.model, prompt.host): extra.pop("max_tokens", None),
             "reasoning_effort": extra.pop("effort", None),
             "cache_control": {"type": "ephemeral"} if asks_for_cache else None,
             "tools": [
@@ -102,13 +98,16 @@ class Chat(Dialect):
                     "type": "function",
                     "function": {"name": t.name, "description": t.description, "parameters": t.schema},
                 }
-                for t in tools
+                for t in prompt.tools
             ],
         }
-        own: Json = {"messages": messages, "model": model, "stream": stream or None}
-        if output_schema is not None:
-            own["response_format"] = {"type": "json_schema", "json_schema": openai_format(output_schema)}
-        if closing and (tools or extra.get("tools")):
+        own: Json = {"messages": messages, "model": prompt.model, "stream": prompt.stream or None}
+        if prompt.output_schema is not None:
+            own["response_format"] = {
+                "type": "json_schema",
+                "json_schema": openai_format(prompt.output_schema),
+            }
+        if prompt.closing and (prompt.tools or extra.get("tools")):
             own["tool_choice"] = "none"
         return merge(body, extra, own=own)
 

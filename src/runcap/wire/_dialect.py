@@ -9,7 +9,7 @@ from runcap._money import MAX_USD
 from runcap._text import parse_arguments
 from runcap.wire._json import Json, as_dict
 from runcap.wire._steps import Event, Pending, Returned, Said, follow
-from runcap.wire._values import Reply, ToolAnswer, ToolCall, ToolSpec, ToolStep, Turn
+from runcap.wire._values import Prompt, Reply, ToolAnswer, ToolCall, ToolStep, Turn
 
 NO_REPLY = "(no reply)"
 """Stands in for an empty assistant turn, which providers reject in a history."""
@@ -70,19 +70,7 @@ class Dialect(ABC):
     def results(self, answers: Sequence[ToolAnswer]) -> list[Json]: ...
 
     @abstractmethod
-    def request(
-        self,
-        *,
-        model: str,
-        system: str | None,
-        tools: Sequence[ToolSpec],
-        history: list[Json],
-        output_schema: Json | None,
-        stream: bool,
-        closing: bool,
-        host: str,
-        extra: Mapping[str, Any],
-    ) -> Json:
+    def request(self, prompt: Prompt) -> Json:
         """A request body. A closing one keeps the tools, to which thinking is tied, and forbids their use."""
 
     def open_calls(self, history: Sequence[Json]) -> list[ToolCall]:

@@ -20,7 +20,8 @@ _DONE = b"[DONE]"
 class Meter:
     """Takes the decompressed bytes of one reply. Nothing in them can make it raise."""
 
-    def __init__(self, request: Request, status: int, content_type: str) -> None:
+    def __init__(self, request: Request, status: int, content_type: str, sent_cap: int | None = None) -> None:
+        self._sent_cap = sent_cap
         self.status = status
         kind = content_type.lower()
         streams = "event-stream" in kind or (request.stream and "json" not in kind)
@@ -91,7 +92,15 @@ class Meter:
                 self._reply = self._read_stream() if self._stream else self._read_body()
             except RecursionError:
                 self._reply = Reply()
+            if self._hides_truncation(self._reply):
+                self._reply = replace(self._reply, ending=Ending.TRUNCATED)
         return self._reply
+
+    def _hides_truncation(self, reply: Reply) -> bool:
+        """llama.cpp's Responses have no `incomplete_details`, and say "completed" at the cap too."""
+        cannot_say = self._api is Api.RESPONSES and "incomplete_details" not in reply.body
+        used_all = reply.usage is not None and reply.usage.output_tokens == self._sent_cap
+        return cannot_say and used_all and reply.ending is Ending.DONE
 
     def _read_event(self, name: bytes, data: bytes) -> bool:
         """Whether the caller should see this event."""

@@ -1,6 +1,6 @@
 """OpenAI's Responses API."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runcap._text import parse_arguments
@@ -19,7 +19,7 @@ from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_
 from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._schemas import openai_format
 from runcap.wire._steps import Event, Heard, Returned, Said, content_text
-from runcap.wire._values import Ending, Reply, Tokens, ToolAnswer, ToolCall, ToolSpec, Usage
+from runcap.wire._values import Ending, Prompt, Reply, Tokens, ToolAnswer, ToolCall, Usage
 
 _ENDINGS = {
     "completed": Ending.DONE,
@@ -58,36 +58,24 @@ class Responses(Dialect):
             for answer in answers
         ]
 
-    def request(
-        self,
-        *,
-        model: str,
-        system: str | None,
-        tools: Sequence[ToolSpec],
-        history: list[Json],
-        output_schema: Json | None,
-        stream: bool,
-        closing: bool,
-        host: str,
-        extra: Mapping[str, Any],
-    ) -> Json:
-        extra = dict(extra)
+    def request(self, prompt: Prompt) -> Json:
+        extra = dict(prompt.extra)
         body = {
-            "input": history,
-            "instructions": system or None,
+            "input": prompt.history,
+            "instructions": prompt.system or None,
             "max_output_tokens": extra.pop("max_tokens", None),
             "reasoning": {"effort": extra.pop("effort")} if "effort" in extra else None,
             # Strict mode, the default here, would make optional parameters required.
             "tools": [
                 {"type": "function", "name": t.name, "description": t.description, "parameters": t.schema}
                 | {"strict": False}
-                for t in tools
+                for t in prompt.tools
             ],
         }
-        own: Json = {"input": history, "model": model, "stream": stream or None}
-        if output_schema is not None:
-            own["text"] = {"format": {"type": "json_schema", **openai_format(output_schema)}}
-        if closing and (tools or extra.get("tools")):
+        own: Json = {"input": prompt.history, "model": prompt.model, "stream": prompt.stream or None}
+        if prompt.output_schema is not None:
+            own["text"] = {"format": {"type": "json_schema", **openai_format(prompt.output_schema)}}
+        if prompt.closing and (prompt.tools or extra.get("tools")):
             own["tool_choice"] = "none"
         return merge(body, extra, own=own)
 

@@ -1,5 +1,6 @@
 """What the wire formats have in common, as plain data."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
@@ -33,6 +34,21 @@ class ToolSpec:
     name: str
     description: str
     schema: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prompt:
+    """What an agent asks, in no API's own words but for `history`."""
+
+    model: str
+    system: str | None
+    tools: Sequence[ToolSpec]
+    history: list[dict[str, Any]]
+    output_schema: dict[str, Any] | None
+    stream: bool
+    closing: bool
+    host: str
+    extra: Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
