@@ -12,7 +12,8 @@ import typer
 
 from runcap._errors import AlreadyRunning, RuncapError, Stopped
 from runcap._status import Reason
-from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, EXIT_USAGE, LogHandler, say
+from runcap._text import log_to_stderr
+from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, EXIT_USAGE, say
 
 _PANELS = {
     "Run": {
@@ -92,7 +93,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer is paid for, whatever the locale
     arguments = sys.argv[1:] or ["--help"]
-    _log_to_stderr(arguments[0])
+    # A demo's retries and alerts are staged, and it tells of them itself.
+    level = logging.ERROR if arguments[0] == "demo" else logging.WARNING
+    log_to_stderr("runcap: %(message)s", level, tells_stops=arguments[0] in _SAY_WHY_THEY_STOPPED)
     try:
         code = _dispatch(arguments)
         sys.stdout.flush()
@@ -103,16 +106,6 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = EXIT_FAILED
     sys.exit(code)
-
-
-def _log_to_stderr(command: str) -> None:
-    # A demo's retries and alerts are staged, and it tells of them itself.
-    handler = LogHandler(logging.ERROR if command == "demo" else logging.WARNING)
-    log = logging.getLogger("runcap")
-    if command in _SAY_WHY_THEY_STOPPED:
-        handler.addFilter(lambda record: getattr(record, "alert", {}).get("kind") not in ("limit", "loop"))
-    log.addHandler(handler)
-    log.propagate = False  # an agent's own `basicConfig` would print each record again, unescaped
 
 
 def _dispatch(arguments: list[str]) -> int:

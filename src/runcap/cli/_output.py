@@ -1,7 +1,6 @@
 """Printing. Whatever came from a user, a model or a tool goes through `printable`."""
 
 import json
-import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -52,13 +51,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right
 def _pad(cell: str, width: int, flush_right: bool) -> str:
     padding = " " * (width - cell_len(cell))
     return padding + cell if flush_right else cell + padding
-
-
-class LogHandler(logging.Handler):
-    """The operator's log. Tracebacks quote what models and web pages wrote, so it goes through `say`."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            say("runcap: " + self.format(record).replace("\n", "\n  "))
-        except Exception:
-            self.handleError(record)
