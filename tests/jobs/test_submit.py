@@ -15,7 +15,9 @@ SAVED = {
     "excel.csv": '\ufeffTask;KEY; User ;\r\nBrief, on Café;a;u1;\r\n;;;\r\n\r\n"Say ""hi""\r\ntwice";7;;\r\n',
     "titled.csv": 'sep=,\nMarch briefs,,\n\nuser,key,task\nu1, a, "Brief, on Café"\n,7,"Say ""hi""\ntwice"',
     "tabs.txt": 'task\tkey\tuser\rBrief, on Café\ta\tu1\rtask\tkey\tuser\r"Say ""hi""\rtwice"\t7\r',
-    "nested.jsonl": '{"task": "Brief, on Café", "key": "a", "labels": {"user": "u1"}}\n'
+    "joined.csv": '\ufefftask,key,user\r\n"Brief, on Café",a,u1\r\n'
+    '\ufeffKey,User,Task\r\n7,,"Say ""hi""\ntwice"\r\n',
+    "nested.jsonl": '{"task": "Brief, on Café", "key": "a", "labels": {"User": "u1"}}\n'
     '{"task": "Say \\"hi\\"\\ntwice", "key": 7}',
     "flat.txt": '\ufeff\r\n{"Task": "Brief, on Café", "Key": "a", "User": "u1"}\r\n\r\n'
     '{"task": "Say \\"hi\\"\\ntwice", "key": "7", "user": null}\r\n',
@@ -46,6 +48,7 @@ def test_a_column_is_spelt_as_the_limit_on_it_and_outranks_the_flag():
     [
         ("prompt,key\na,b\n", "no column named task"),
         ("task,Task\na,b\n", "two columns named 'task'"),
+        ("task,key,user\na,b,c\ntask,key\nd,e\n", "line 3: It is a second header"),
         ("task\na\n-----\n", "line 3: It has no task"),
         ("task\ncafé".encode("cp1252"), "not UTF-8"),
         ("task\na".encode("utf-16"), "not UTF-8"),
@@ -109,4 +112,10 @@ def test_a_key_of_other_work_queues_nothing(each_store, queue):
 def test_an_agent_with_no_time_limit_is_refused(queue):
     with pytest.raises(runcap.UsageError, match="seconds=None"):
         submit("queued:timeless", "Go")
+    assert queue.states() == {}
+
+
+def test_a_label_with_no_value_is_refused(queue):
+    with pytest.raises(runcap.UsageError, match="NAME=VALUE"):
+        queue.command("submit", "queued:agent", "Go", "--label", "user=")
     assert queue.states() == {}

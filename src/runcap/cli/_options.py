@@ -42,7 +42,7 @@ def limits_of(usd: str | None, steps: str | None, tokens: str | None, seconds: s
 def labels_of(pairs: list[str] | None) -> dict[str, str]:
     labels = {}
     for pair in pairs or ():
-        name, equals, labels[name] = pair.partition("=")
-        if not equals:
+        name, _, labels[name] = pair.partition("=")
+        if not labels[name]:  # as from an unset variable, which would lift a filter or a quota
             raise UsageError(f"--label takes NAME=VALUE, as in --label user=u1; got {pair!r}.")
     return check_labels(labels)

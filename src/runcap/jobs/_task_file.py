@@ -58,7 +58,8 @@ def _text_of(path: Path) -> str:
             raise UsageError(
                 f"{path} has more than {MAX_FILE_BYTES:,} bytes, the most for one file. Split it."
             )
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+        # Files that were joined each bring their own byte-order mark.
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().replace("\n\ufeff", "\n")
     except UnicodeDecodeError:
         raise UsageError(f'{path} is not UTF-8 text. Save it as UTF-8 (in Excel, "CSV UTF-8").') from None
     except OSError as error:
@@ -95,9 +96,14 @@ def _csv_rows(path: Path, text: str) -> Iterator[_Row]:
         except csv.Error:
             yield line, 'Its quotes do not pair up. Inside quotes, write " as "".'
             continue
-        if any(cell and not name for name, cell in zip_longest(names, cells)):
+        lowered = [cell.lower() for cell in cells]
+        if sorted(lowered) == sorted(names):  # joined files repeat their header, in any order
+            names = lowered
+        elif any(cell and not name for name, cell in zip_longest(names, cells)):
             yield line, f"It has a cell under no heading. If a task contains {delimiter!r}, put it in quotes."
-        elif any(cells) and [cell.lower() for cell in cells] != names:  # joined files repeat their header
+        elif "task" in lowered and len(set(filter(None, names)).intersection(lowered)) > 1:
+            yield line, "It is a second header, with other columns. Submit each table by itself."
+        elif any(cells):
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell}
 
 
@@ -119,14 +125,18 @@ def _task_of(
 ) -> Task:
     if isinstance(fields, str):
         raise UsageError(fields)
-    named = {name.strip().lower(): value for name, value in fields.items()}
+    named = _folded(fields)
     text, key, nested = named.pop("task", None), named.pop("key", None), named.pop("labels", None) or {}
     if text is None or (isinstance(text, str) and not any(map(str.isalnum, text))):  # a ruled line is none
         raise UsageError("It has no task.")
     if not isinstance(nested, dict):
         raise UsageError('labels must be like {"user": "u1"}. In CSV, give each label a column of its own.')
-    own = {spellings.get(name, name): value for name, value in named.items()} | nested
+    own = {spellings.get(name, name): value for name, value in (named | _folded(nested)).items()}
     if lists := [name for name, value in own.items() if isinstance(value, dict | list)]:
         raise UsageError(f"{lists[0]!r:.80} would be a label, so it must be text or a number.")
     own = {name: value for name, value in own.items() if value not in (None, "")}
     return checked_task(text, str(key) if type(key) is int else None if key == "" else key, {**labels, **own})
+
+
+def _folded(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.strip().lower(): value for name, value in fields.items()}
