@@ -98,6 +98,12 @@ class Limit(_Table):
         """Taken from that file, so that a project cannot move the user's midnight. None is local time."""
         return self._timezone
 
+    def per_words(self, value: str) -> str:
+        """Whose allowance it is, as in "per day for user 'u1'"."""
+        if not self.each:
+            return f"per {self.per}"
+        return f"per {self.per} for " + (f"{self.each} {value!r}" if value else f"runs with no {self.each}")
+
 
 class Price(_Table):
     """USD per million tokens."""

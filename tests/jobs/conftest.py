@@ -37,7 +37,7 @@ class Queue:
 
     def command(self, *arguments, **options):
         """In this process, so errors are raised. Returns what it printed."""
-        app = build_app(["submit", "dead", "show"])
+        app = build_app(["submit", "dead", "show", "stop"])
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
         assert result.exit_code == 0, result.output
         return result.output

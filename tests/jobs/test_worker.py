@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import psutil
 import pytest
-from support import json_lines, wait_until
+from support import cli, json_lines, wait_until
 
 import runcap
 from runcap.jobs import _worker, checked_task, submit, submit_all
@@ -74,7 +74,8 @@ def test_whatever_does_not_complete_is_a_dead_letter_that_can_be_retried_or_drop
         long = letters["long"]
         assert (long["status"], long["steps"], len(long["tool_results"])) == ("completed_partial", 3, 2)
         assert long["usd"] > 0 and long["text"]
-        assert letters["picky"]["text"] == "Draft"
+        assert letters["picky"]["text"] == letters["failing"]["text"] == "Draft"
+        assert "Answer:\n  Draft" in queue.command("show", "failing")
         assert "seconds=None" in letters["edited"]["message"] and letters["edited"]["run"] is None
         assert "secret" not in letters["failing"]["message"]
         assert all(key in queue.command("dead") for key in letters)
@@ -96,6 +97,35 @@ def test_whatever_does_not_complete_is_a_dead_letter_that_can_be_retried_or_drop
     assert len(queue.dead()) == 2
     queue.command("dead", "drop", "--all")
     assert queue.command("dead", "--json") == ""
+
+
+def test_stop_takes_a_waiting_or_paused_job_off_the_queue_until_it_is_retried(each_store, queue, configure):
+    configure('[[limits]]\nper = "month"\ncalls = 2')
+    submit("queued:agent", "Never", key="waiting")
+    submit("queued:agent", "read read read", key="paused")
+    assert "off the queue" in queue.command("stop", "waiting")
+    with queue.worker():
+        queue.wait_for(paused="paused")
+        assert "Job      paused" in queue.command("show", "paused")
+        assert "off the queue" in queue.command("stop", "paused")
+    Path("runcap.toml").unlink()
+    queue.drain()
+    assert {key: one.reason for key, one in queue.dead().items()} == dict.fromkeys(
+        queue.states(), "cancelled"
+    )
+    assert queue.notes("committed") == []
+    queue.command("dead", "retry", "--all")
+    queue.drain()
+    assert sorted(queue.notes("committed")) == ["Never", "read read read"]
+
+
+def test_a_dead_letter_that_a_person_resumed_to_its_end_is_done(each_store, queue):
+    submit("queued:short", "read read read read", key="long")
+    queue.drain()
+    assert submit("queued:short", "read read read read", key="long").state == "dead"
+    assert cli("resume", "long", "--steps", "10").returncode == 0
+    assert submit("queued:short", "read read read read", key="long").state == "done"
+    assert not queue.dead()
 
 
 def test_dead_letters_are_dated_in_the_zone_of_the_settings(queue, configure):

@@ -58,7 +58,7 @@ def dead_letter(
     def due() -> Iterator[Alert]:
         said = "" if reason in (Reason.LOOP, Reason.CHECK) else f" {message:.500}"  # those quote its work
         job = f"The job {key!r}" if key else f"The job of run {run_id}"
-        text = f"{job} was given up ({reason}) after {dollars(usd_nanos)}.{said} See: runcap dead"
+        text = f"{job} was given up ({reason}) after {dollars(usd_nanos)}.{said} (See: runcap dead)"
         cause = run_id, key, str(reason), usd_nanos, _hour(store)
         yield Alert(Kind.DEAD_LETTER, cause, text, details(reason, None, usd_nanos))
 

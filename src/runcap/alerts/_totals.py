@@ -156,11 +156,10 @@ def _average_nanos(store: Store, gauge: _Gauge) -> int | None:
 def _threshold(gauge: _Gauge, used: int) -> Alert:
     limit, in_calls = gauge.limit, gauge.unit == Reason.CALLS
     size, spent = (counted(amount, "call") if in_calls else dollars(amount) for amount in (gauge.size, used))
-    share = f" for {limit.each} {gauge.value!r}" if limit.each else ""
     ends = datetime.fromtimestamp(gauge.period.ends, zone_of(limit.timezone))
     message = (
-        f"The limit of {size} per {limit.per}{share} is {used * 100 // gauge.size}% used: {spent} so far."
-        f" It starts again at {ends:%Y-%m-%d %H:%M %Z}."
+        f"The limit of {size} {limit.per_words(gauge.value)} is {used * 100 // gauge.size}% used:"
+        f" {spent} so far. It starts again at {ends:%Y-%m-%d %H:%M %Z}."
     )
     scope = f"limit:{Allowance(limit, gauge.period, gauge.value, Totals()).name}"
     about = details(gauge.unit, scope, None if in_calls else used)

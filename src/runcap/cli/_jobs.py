@@ -70,11 +70,11 @@ def worker(
     """Run queued jobs. On SIGTERM or Ctrl-C it saves their work and hands them back."""
     from runcap.jobs import Worker
 
-    lock = threading.Lock()
+    lock, zone = threading.Lock(), zone_of(load_settings().timezone)
 
     def tell(line: str) -> None:
         with lock:
-            say(f"{datetime.now():%H:%M:%S}  {printable(line)}")
+            say(f"{datetime.now(zone):%H:%M:%S}  {printable(line)}")
 
     # Its own lines say as much.
     logging.getLogger("runcap.alerts").addFilter(
@@ -175,6 +175,7 @@ def _row(letter: DeadLetter, zone: tzinfo) -> list[object]:
 
 def _record(store: Store, letter: DeadLetter) -> dict[str, Any]:
     from runcap.agent import stored_result
+    from runcap.reports import read_timeline
 
     ended = [run for run in store.runs.get([letter.run]) if run.reason] if letter.run else []
     result = stored_result(store, ended[0], load_settings().tools.max_result_chars) if ended else None
@@ -190,6 +191,6 @@ def _record(store: Store, letter: DeadLetter) -> dict[str, Any]:
         "message": letter.message,
         "usd": to_usd(letter.spent_nanos),
         "steps": letter.steps,
-        "text": result.text if result else "",
+        "text": (read_timeline(store, ended[0]).answer or "") if ended else "",
         "tool_results": [vars(one) for one in result.tool_results] if result else [],
     }

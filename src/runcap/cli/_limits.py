@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-import runcap
 from runcap._errors import UsageError
 from runcap._money import dollars, to_nanos, to_usd
 from runcap._settings import FILE_NAME, load_settings
@@ -126,22 +125,23 @@ def stop(
     as_json: Json = False,
 ) -> None:
     """Stop a run and its nested runs, in whichever process they are."""
+    from runcap.runs import stop_all, stop_named
+
     if everything == (run_id is not None):
         raise UsageError("Name one run, as in `runcap stop RUN`, or stop them all with `runcap stop --all`.")
     if run_id is None:
-        from runcap.runs import stop_all
-
         live = [run.id for run in stop_all()]
         message = f"Stopped {counted(len(live), 'run')}. Every call is refused until: runcap reset"
     else:
-        run = current_store().runs.find(run_id)
-        runcap.stop(run.id)  # even if it has ended: other processes may share its cap
-        live = [run.id] if run.status == Status.RUNNING else []
-        message = (
-            f"Stopped run {run.id} at {dollars(run.spent_nanos)}. It makes no more calls."
-            if live
-            else f"Run {run.id} had already ended ({run.status})."
-        )
+        current_store()  # so that a run whose process died is not taken for a live one
+        run, was_queued = stop_named(run_id)
+        live = [run.id] if run and run.status == Status.RUNNING else []
+        if run is None or was_queued:
+            message = printable(f"Took the job {run_id} off the queue. It is now listed by: runcap dead")
+        elif live:
+            message = f"Stopped run {run.id} at {dollars(run.spent_nanos)}. It makes no more calls."
+        else:
+            message = f"Run {run.id} had already ended ({run.status})."
     if as_json:
         print_json({"stopped": live, "latched": everything})
     else:

@@ -28,6 +28,11 @@ from runcap.reports import (
 from runcap.store import CallRow, JobState, RunRow, Store, ToolRow, zone_of
 
 _SHOWN_CHARS = 300
+_JOB_STATES: dict[str, str] = {
+    JobState.WAITING: "waiting for a worker",
+    JobState.PAUSED: "paused; a worker goes on with it once it can",
+    JobState.DEAD: "a dead letter; see `runcap dead`",
+}
 _ROW = "{:<8}  {:>5}  {:>9}  {:>9}  {:<8}  {}"
 
 
@@ -46,7 +51,7 @@ def show(
         if as_json:
             print_json(timeline_json(timeline))
         else:
-            _print(timeline, zone)
+            _print(timeline, zone, store.jobs.state_of(row.name, row.key) if row.key else None)
         return
     tool = kept_result(store, row, result)
     if as_json:
@@ -68,9 +73,9 @@ def _find(store: Store, name: str) -> RunRow:
     )
 
 
-def _print(timeline: Timeline, zone: tzinfo) -> None:
+def _print(timeline: Timeline, zone: tzinfo, job_state: str | None) -> None:
     run = timeline.run
-    for name, value in _facts(timeline, zone).items():
+    for name, value in (_facts(timeline, zone) | {"Job": _JOB_STATES.get(job_state or "")}).items():
         if value:
             print(f"{name:<8} {printable(value)}")
     if timeline.moments:

@@ -109,12 +109,10 @@ def _stop(ceiling: Ceiling, run_id: str, happened: str) -> Stopped:
     owner, size = ceiling.owner, _amount(ceiling, ceiling.limit)
     if isinstance(owner, Allowance):
         limit = owner.limit
-        share = f" for {limit.each} {owner.value!r}" if limit.each else ""
         ends = datetime.fromtimestamp(owner.period.ends, zone_of(limit.timezone))
         advice = f"It starts again at {ends:%Y-%m-%d %H:%M %Z}; to go on sooner, raise it in {limit.source}."
-        message = (
-            f"The limit of {size} per {limit.per}{share} {happened}. {_RESET if limit.latch else advice}"
-        )
+        way_on = _RESET if limit.latch else advice
+        message = f"The limit of {size} {limit.per_words(owner.value)} {happened}. {way_on}"
     else:
         message = f"{whose(owner, run_id)} limit of {size} {happened}. {how_to_raise(owner, ceiling.reason)}"
     return Stopped(message, ceiling.reason, _scope(ceiling, run_id))

@@ -18,7 +18,6 @@ from runcap.store import LIMIT_COLUMNS, CallRow, Entry, RunRow, Store, ToolRow, 
 
 Json = dict[str, Any]
 
-_ANSWERED = (Status.COMPLETED, Status.COMPLETED_PARTIAL, Status.REJECTED)
 _NOTED = ("wait", "discard", "rejected")
 _TROUBLES = {
     Outcome.UNSENT: "could not connect",
@@ -78,7 +77,9 @@ class Timeline:
 def read_timeline(store: Store, run: RunRow) -> Timeline:
     entries = store.journal.entries(run.id)
     setup = next((entry.body for entry in entries if entry.kind == "setup"), {})
-    replies = [entry for entry in entries if entry.kind == "reply"]
+    last: Json = next((entry.body for entry in reversed(entries) if entry.kind == "reply"), {})
+    # A whole answer was paid for, even if its check or its commit then failed.
+    is_answered = last.get("as") in ("answer", "closing") and run.status != Status.RUNNING
     moments, total_nanos = [], 0
     for moment in sorted(_moments(store, run, entries), key=lambda moment: moment.time):
         total_nanos += moment.source.nanos if isinstance(moment.source, CallRow) else 0
@@ -87,7 +88,7 @@ def read_timeline(store: Store, run: RunRow) -> Timeline:
         run,
         store.database.now(),
         task=setup["items"][-1]["content"] if setup.get("items") else run.task,
-        answer=replies[-1].body["text"] if replies and run.status in _ANSWERED else None,
+        answer=last["text"] if is_answered else None,
         moments=moments,
         resume=_resume_command(run, setup),
     )

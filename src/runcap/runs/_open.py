@@ -158,9 +158,18 @@ def _columns(budget: Budget, names: Mapping[str, object]) -> dict[str, Any]:
 
 def stop(run_id: str) -> None:
     """Stop a run and its descendants, in whichever process they are. None of them makes another call."""
+    stop_named(run_id)
+
+
+def stop_named(name: str) -> tuple[RunRow | None, bool]:
+    """The run as it was, unless its job has not begun, and whether a job was taken off the queue."""
     store = open_store()
-    run = store.runs.find(run_id)
+    if (job := store.jobs.not_begun(str(name))) and store.jobs.call_off(job.name, job.key):
+        return None, True
+    run = store.runs.find(name)
+    # Even if it has ended: other processes may share its cap.
     store.runs.stop(run.id, Reason.CANCELLED, "run", f"Run {run.id} was stopped on request.")
+    return run, run.key is not None and store.jobs.call_off(run.name, run.key)
 
 
 def stop_all() -> list[RunRow]:

@@ -5,6 +5,7 @@
        └─────────┤
                  └────► dead ► waiting (retried), or dropped
 
+A person can also call off a job that is waiting or paused, which makes it dead.
 Each claim raises `deliveries`, and only the latest claim can say how the job ended.
 """
 
@@ -14,6 +15,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from runcap._errors import KeyConflict, UsageError
+from runcap._status import Reason
 from runcap._text import storable
 from runcap.store._database import Database, Transaction, marks
 
@@ -22,6 +24,11 @@ _PAUSES_LOCK = "pauses"
 _SUBMIT_LOCK = "submit"
 _UNFINISHED = "state IN ('waiting', 'running', 'paused')"
 _RUN_OF_JOB = "runs.name = jobs.name AND runs.key = jobs.key"
+_STATE = (
+    f"CASE WHEN state = 'dead' AND EXISTS (SELECT 1 FROM runs WHERE {_RUN_OF_JOB}"
+    " AND runs.task_hash = jobs.task_hash AND runs.status = 'completed') THEN 'done' ELSE state END"
+)
+"""A dead letter whose run a person has since completed is done."""
 
 KEPT_RUNS = (
     f"SELECT runs.id FROM jobs JOIN runs ON {_RUN_OF_JOB}"
@@ -105,12 +112,12 @@ _INSERT = f"INSERT INTO jobs ({', '.join(JobRow._fields)}) VALUES ({marks(JobRow
 
 
 def dead_letters(database: Database) -> list[DeadLetter]:
-    """Oldest first. One whose run a person has since completed is none."""
+    """Oldest first."""
     rows = database.rows(
         "SELECT jobs.key, runs.id, agent, jobs.reason, jobs.message, coalesce(spent_nanos, 0), changed,"
         " coalesce(steps, 0), jobs.task, jobs.labels, jobs.id"
         f" FROM jobs LEFT JOIN runs ON {_RUN_OF_JOB} AND runs.task_hash = jobs.task_hash"
-        " WHERE state = 'dead' AND coalesce(runs.status, '') <> 'completed' ORDER BY changed, jobs.id"
+        f" WHERE state = 'dead' AND {_STATE} = 'dead' ORDER BY changed, jobs.id"
     )
     return [DeadLetter(*row) for row in rows]
 
@@ -140,6 +147,20 @@ class Jobs:
         """A job of this key, if no run has it."""
         sql = f"{_SELECT} WHERE key = ? AND NOT EXISTS (SELECT 1 FROM runs WHERE key = ?) LIMIT 1"
         return next(map(JobRow._make, self._database.rows(sql, [storable(key)] * 2)), None)
+
+    def state_of(self, name: str, key: str) -> str | None:
+        rows = self._database.rows(f"SELECT {_STATE} FROM jobs WHERE key = ? AND name = ?", (key, name))
+        return rows[0][0] if rows else None
+
+    def call_off(self, name: str, key: str) -> bool:
+        """Make a dead letter of a job that waits or is paused. Says whether there was one."""
+        sql = f"{_SELECT} WHERE key = ? AND name = ? AND state IN ('waiting', 'paused') FOR UPDATE"
+        with self._database.transaction() as tx:
+            for row in tx.rows(sql, (key, name)):
+                why = {"reason": Reason.CANCELLED.value, "message": "It was stopped on request."}
+                _update(tx, JobRow(*row), state="dead", scope=None, **why)
+                return True
+        return False
 
     def due(self, most: int) -> list[JobRow]:
         """Oldest first, and without their tasks."""
@@ -249,7 +270,7 @@ def _known_keys(tx: Transaction, jobs: Sequence[JobRow]) -> dict[tuple[str, str]
     names, keys = sorted({job.name for job in jobs}), [job.key for job in jobs]
     among = f"name IN ({marks(names)}) AND key IN ({marks(keys)})"
     rows = tx.rows(f"SELECT name, key, NULL, task_hash, NULL FROM runs WHERE {among}", (*names, *keys))
-    rows += tx.rows(f"SELECT name, key, agent, task_hash, state FROM jobs WHERE {among}", (*names, *keys))
+    rows += tx.rows(f"SELECT name, key, agent, task_hash, {_STATE} FROM jobs WHERE {among}", (*names, *keys))
     return {row[:2]: row[2:] for row in rows}
 
 

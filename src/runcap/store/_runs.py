@@ -167,11 +167,14 @@ class Runs:
         """The run that a person means: by its id, the start of its id, or its key."""
         name = storable(str(name))
         rows = self._database.rows(f"{SELECT_RUNS} WHERE id = ?", (name,)) or self._database.rows(
-            f"{SELECT_RUNS} WHERE key = ? OR substr(id, 1, ?) = ? LIMIT 2", (name, max(len(name), 4), name)
+            f"{SELECT_RUNS} WHERE key = ? OR substr(id, 1, ?) = ? LIMIT 9", (name, max(len(name), 4), name)
         )
         if len(rows) == 1:
             return RunRow(*rows[0])
-        problem = "names several runs; give the whole id" if rows else f"is no run in {self._database.name}"
+        problem = f"is no run in {self._database.name}"
+        if rows:
+            choices = ", ".join(f"{run.id} ({run.name})" for run in map(RunRow._make, rows))
+            problem = f"names several runs; give a whole id, such as {choices}"
         raise UsageError(f"{name!r} {problem}. `runcap runs` lists them.")
 
     def by_key(self, name: str, key: str) -> RunRow | None:
