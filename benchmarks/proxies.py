@@ -95,10 +95,14 @@ async def call(session, url, fields, run):
     return time.perf_counter() - began
 
 
-async def latency(url, traffic):
+async def added_latency(url, upstream, traffic):
+    """Each request goes both ways in turn, so that a busy moment hits both."""
     async with aiohttp.ClientSession() as session:
-        bodies = itertools.islice(traffic(), LATENCY_REQUESTS)
-        return statistics.median([await call(session, url, fields, "latency") for fields in bodies])
+        added = [
+            await call(session, url, fields, "latency") - await call(session, upstream, fields, "latency")
+            for fields in itertools.islice(traffic(), LATENCY_REQUESTS)
+        ]
+    return statistics.median(added)
 
 
 async def requests_per_cpu_second(process, url, traffic):
@@ -125,7 +129,7 @@ def measure(folder, env, upstream, peers):
     for name, command in commands(folder, upstream, peers).items():
         with serving(command, folder, env) as (process, url):
             for kind, traffic in TRAFFIC.items():
-                asyncio.run(latency(url, traffic))  # warms it up
-                added = asyncio.run(latency(url, traffic)) - asyncio.run(latency(upstream, traffic))
+                asyncio.run(added_latency(url, upstream, traffic))  # warms it up
+                added = asyncio.run(added_latency(url, upstream, traffic))
                 figures[kind][name] = asyncio.run(requests_per_cpu_second(process, url, traffic)), added
     return figures
