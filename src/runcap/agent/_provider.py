@@ -24,6 +24,9 @@ _SDKS = {Api.ANTHROPIC: "anthropic", Api.RESPONSES: "openai", Api.CHAT: "openai"
 _CLASSES = {"anthropic": "Anthropic", "openai": "OpenAI"}
 _LONGEST_UNSTREAMED_TOKENS = 21_333
 """Above this a reply can take so long that providers ask for a stream."""
+_TIMEOUT = httpx2.Timeout(600, connect=30)
+"""The SDKs allow 5 s to connect. A thousand runs that start together can keep an event loop busy for longer,
+and their timeouts would count against the provider's breaker."""
 
 
 def choose_api(model: str, client: object, api: str | None) -> Api:
@@ -154,7 +157,7 @@ def _new_client(sdk: Any, is_async: bool) -> Any:
     if sdk.__name__ == "openai" and not os.environ.get(variable):
         raise missing
     http = getattr(sdk, f"Default{prefix}HttpxClient")(verify=_trust())
-    client = _client_class(sdk, is_async)(http_client=http)
+    client = _client_class(sdk, is_async)(http_client=http, timeout=_TIMEOUT)
     if not any(getattr(client, name, None) for name in ("api_key", "auth_token", "credentials")):
         raise missing
     return client
