@@ -131,5 +131,7 @@ def measure(folder, env, upstream, peers):
             for kind, traffic in TRAFFIC.items():
                 asyncio.run(added_latency(url, upstream, traffic))  # warms it up
                 added = asyncio.run(added_latency(url, upstream, traffic))
-                figures[kind][name] = asyncio.run(requests_per_cpu_second(process, url, traffic)), added
+                rate = asyncio.run(requests_per_cpu_second(process, url, traffic))
+                # A proxy joins a stream's events, which saves this client more time than the hop costs.
+                figures[kind][name] = rate, added if traffic is single_calls else None
     return figures

@@ -88,7 +88,7 @@ def gateway(bench):
             ratio = rate / by_proxy["litellm"][0] if bench.peers else None
             what, figure = f"Requests per CPU-second, {kind}: {titles[name]}", f"{rate:,.0f}"
             least = 15 if ratio and name == "runcap" else None
-            row(what, f"{figure}; adds {added * 1000:.1f} ms", ratio, least=least)
+            row(what, figure + ("" if added is None else f"; adds {added * 1000:.1f} ms"), ratio, least=least)
 
 
 def holds(bench):
