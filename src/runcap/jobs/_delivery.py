@@ -134,7 +134,7 @@ def _sqlite_engine(ledger: str) -> sqlalchemy.Engine:
 
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(
-            path, _BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
+            path, timeout=_BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
         )
         with suppress(sqlite3.OperationalError):  # another worker is doing the same
             connection.execute("PRAGMA journal_mode = WAL")
