@@ -217,8 +217,8 @@ def test_a_misspelt_setting_gets_one_line(command, provider, configure, argument
 
 
 @pytest.mark.parametrize("arguments", [["run", "Go"], ["runs"]])
-def test_a_corrupt_store_exits_1(command, provider, tmp_path, arguments):
-    (tmp_path / "runcap.db").write_bytes(b"not a database" * 100)
+def test_a_corrupt_store_exits_1(on_sqlite, command, provider, arguments):
+    on_sqlite.write_bytes(b"not a database" * 100)
     done = command(*arguments)
     assert (done.code, provider.requests) == (1, [])
     assert "runcap.db" in done.err

@@ -78,7 +78,7 @@ def test_foreign_hosts_and_other_methods_are_refused(serve):
         assert "unsafe" not in policy
 
 
-def test_it_listens_on_loopback_and_ctrl_c_ends_it(serve):
+def test_it_listens_on_loopback_and_ctrl_c_ends_it(on_sqlite, serve):
     import psutil
 
     served = serve()
