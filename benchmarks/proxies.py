@@ -130,8 +130,9 @@ def measure(folder, env, upstream, peers):
         with serving(command, folder, env) as (process, url):
             for kind, traffic in TRAFFIC.items():
                 asyncio.run(added_latency(url, upstream, traffic))  # warms it up
-                added = asyncio.run(added_latency(url, upstream, traffic))
-                rate = asyncio.run(requests_per_cpu_second(process, url, traffic))
-                # A proxy joins a stream's events, which saves this client more time than the hop costs.
-                figures[kind][name] = rate, added if traffic is single_calls else None
+                # Not for streams: there even the bare relay measures as quicker than no proxy.
+                added = (
+                    asyncio.run(added_latency(url, upstream, traffic)) if traffic is single_calls else None
+                )
+                figures[kind][name] = asyncio.run(requests_per_cpu_second(process, url, traffic)), added
     return figures
