@@ -56,7 +56,7 @@ def test_a_file_means_the_same_however_it_is_saved(content):
         (DAILY.replace("limits", "limit"), "Did you mean limits?"),
         (DAILY.replace("limits", "Limits"), "Did you mean limits?"),
         (DAILY.replace("usd", "USD"), "Did you mean usd?"),
-        (DAILY.replace("usd", "dollars"), "The settings there are: per, usd, calls, each, latch."),
+        (DAILY.replace("usd", "dollars"), "The settings there are: per, usd, overdraft, calls, each, latch."),
         (DAILY + "lacth = true", "Did you mean latch?"),
         (DAILY.replace("[[limits]]", "[limits]"), "double brackets"),
         (DAILY.replace("[[limits]]", ""), "It belongs under [[limits]]."),

@@ -73,6 +73,8 @@ class Limit(_Table):
 
     per: Literal["hour", "day", "month"]
     usd: Usd | None = None
+    overdraft: Usd = Decimal(0)
+    """What worst cases may borrow beyond `usd`. Expected costs must still fit `usd`."""
     calls: Count | None = None
     each: Annotated[str, Field(min_length=1)] | None = None
     """One allowance per value of this label; runs without the label share one."""
@@ -86,6 +88,8 @@ class Limit(_Table):
     def _limits_something(self) -> Self:
         if self.usd is None and self.calls is None:
             raise ValueError("a limit needs usd, calls or both")
+        if self.overdraft and self.usd is None:
+            raise ValueError("an overdraft needs usd beside it")
         return self
 
     @property

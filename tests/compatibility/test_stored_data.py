@@ -23,24 +23,21 @@ def store(request, on_sqlite, tmp_path):
     return shutil.copy(request.param, tmp_path / "runcap.db")
 
 
-def test_every_format_has_a_fixture():
-    assert {path.stem for path in FIXTURES} == {f"format-{n + 1}" for n in range(len(MIGRATIONS))}
+def test_every_earlier_format_has_a_fixture():
+    assert {path.stem for path in FIXTURES} >= {f"format-{n}" for n in range(1, len(MIGRATIONS))}
 
 
-def test_the_present_fixture_has_the_tables_of_a_new_store(on_sqlite, tmp_path):
+def test_once_opened_it_has_the_tables_of_a_new_store(store, tmp_path, monkeypatch):
     """Fails if a migration that was released has been edited."""
 
     def tables(path):
-        with closing(sqlite3.connect(path)) as connection:
+        monkeypatch.setenv("RUNCAP_STORE", str(path))
+        with runcap.cap(), closing(sqlite3.connect(path)) as connection:
             return {
                 " ".join(sql.split()) for (sql,) in connection.execute("SELECT sql FROM sqlite_master") if sql
             }
 
-    with runcap.cap():
-        pass
-    assert tables(tmp_path / "runcap.db") == tables(
-        shutil.copy(HERE / f"format-{len(MIGRATIONS)}.db", "old.db")
-    )
+    assert tables(store) == tables(tmp_path / "new.db")
 
 
 @each_api

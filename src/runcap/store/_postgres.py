@@ -22,7 +22,7 @@ from psycopg import adapt, conninfo, pq
 
 from runcap._errors import Stopped, UsageError
 from runcap.store._database import Row, Transaction, Values, unusable
-from runcap.store._schema import MIGRATIONS, pending_statements
+from runcap.store._schema import MIGRATIONS, Step, apply_steps, pending_steps
 
 SCHEMA = "runcap"
 POOL_SIZE = 8
@@ -66,6 +66,11 @@ def connection_settings(url: str) -> dict[str, Any]:
         "RUNCAP_STORE must look like postgresql://user:password@host:5432/database."
         " In the password, write @ as %40, / as %2F, a space as %20 and % as %25."
     )
+
+
+def _in_dialect(sql: str) -> str:
+    """Text must sort as it does in SQLite, whatever the server's language."""
+    return re.sub(r"\bTEXT\b", 'TEXT COLLATE "C"', sql.replace("{compact}", ""))
 
 
 class _Number(adapt.Loader):
@@ -282,26 +287,24 @@ class Postgres:
         with self._errors(), closing(_Transaction(self._own(), bulk=True)) as migration:
             migration.lock("migrations")
             # Asked again under the lock: another process may have been first.
-            if statements := self._pending(migration):
+            if steps := self._pending(migration):
                 # Even with IF NOT EXISTS, creating it needs a right that the schema's owner may lack.
                 if not migration.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", (SCHEMA,)):
                     migration.run(f"CREATE SCHEMA {SCHEMA}")
                 migration.run("CREATE TABLE IF NOT EXISTS runcap_format (version INTEGER NOT NULL)")
-                for statement in statements:
-                    # Text sorts as it does in SQLite, whatever the server's language.
-                    migration.run(re.sub(r"\bTEXT\b", 'TEXT COLLATE "C"', statement.format(compact="")))
+                apply_steps(migration, steps, _in_dialect)
                 migration.run("INSERT INTO runcap_format VALUES (?)", (len(MIGRATIONS),))
             migration.commit()
 
-    def _pending(self, tx: Transaction) -> list[str]:
+    def _pending(self, tx: Transaction) -> list[Step]:
         tables = tx.rows("SELECT tablename FROM pg_tables WHERE schemaname = ?", (SCHEMA,))
         if ("runcap_format",) in tables:
             [(version,)] = tx.rows(f"SELECT max(version) FROM {SCHEMA}.runcap_format")
-            return pending_statements(self.name, version)
+            return pending_steps(self.name, version)
         if tables:
             cause = f"its schema {SCHEMA} holds another program's tables"
             raise unusable(self.name, cause, "Set RUNCAP_STORE to another database.")
-        return pending_statements(self.name, 0)
+        return pending_steps(self.name, 0)
 
     def _own(self) -> _Pool:
         if self._pool.pid != os.getpid():

@@ -66,6 +66,8 @@ class RunRow(NamedTuple):
     """Those since its last answered call."""
     unbounded: int = 0
     """Unbounded calls in flight."""
+    overdraft_nanos: int = 0
+    """What worst cases may borrow beyond `limit_nanos`."""
 
     def seconds_used(self, now: float) -> float:
         return self.active_seconds + (0 if self.active_since is None else max(0, now - self.active_since))
@@ -103,6 +105,10 @@ class CallRow(NamedTuple):
     status: int | None = None
     stop_reason: str | None = None
     seconds: float | None = None
+    request_id: str | None = None
+    """The provider's own id for the request."""
+    expected_nanos: int = 0
+    """What it was expected to cost when it was held. Its hold is the worst case."""
 
     def public(self) -> Call:
         values: dict[str, Any] = self._asdict() | {

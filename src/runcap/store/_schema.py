@@ -5,7 +5,12 @@ SQLite should keep in its primary key. A delivery's `hook` is the hash of a webh
 secret. A job's run is the one with its name and key.
 """
 
-from runcap.store._database import unusable
+from collections.abc import Callable, Sequence
+
+from runcap.store._database import Transaction, unusable
+
+Step = str | Callable[[Transaction], None]
+"""SQL statements with semicolons between them, or a function for a change that SQL cannot express."""
 
 _FIRST = """
 CREATE TABLE owners (
@@ -108,12 +113,30 @@ CREATE TABLE pauses (
 ) {compact}
 """
 
-MIGRATIONS = (_FIRST,)
+_SECOND: list[Step] = [
+    """
+    ALTER TABLE runs ADD COLUMN overdraft_nanos BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE calls ADD COLUMN expected_nanos BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE calls ADD COLUMN request_id TEXT
+    """,
+]
+
+MIGRATIONS: tuple[Sequence[Step], ...] = ([_FIRST], _SECOND)
 
 
-def pending_statements(store_name: str, version: int) -> list[str]:
-    """What brings a store of this format version up to date."""
+def pending_steps(store_name: str, version: int) -> list[Step]:
+    """The steps that bring a store of this format version up to date."""
     if version > len(MIGRATIONS):
         cause = f"it has format {version}, and this runcap knows formats up to {len(MIGRATIONS)}"
         raise unusable(store_name, cause, "Upgrade runcap. The store was left untouched.")
-    return [statement for migration in MIGRATIONS[version:] for statement in migration.split(";")]
+    return [step for migration in MIGRATIONS[version:] for step in migration]
+
+
+def apply_steps(tx: Transaction, steps: Sequence[Step], in_dialect: Callable[[str], str]) -> None:
+    """`in_dialect` rewrites one statement for the database at hand."""
+    for step in steps:
+        if isinstance(step, str):
+            for statement in filter(str.strip, step.split(";")):
+                tx.run(in_dialect(statement))
+        else:
+            step(tx)

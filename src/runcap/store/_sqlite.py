@@ -11,7 +11,7 @@ from pathlib import Path
 from runcap._errors import Stopped
 from runcap.store import _fork
 from runcap.store._database import Row, Transaction, Values, unusable
-from runcap.store._schema import MIGRATIONS, pending_statements
+from runcap.store._schema import MIGRATIONS, Step, apply_steps, pending_steps
 
 BUSY_SECONDS = 10
 TURN_SECONDS = 0.05
@@ -68,18 +68,17 @@ class SQLite:
         self.rows("PRAGMA journal_mode = WAL")
         with self.transaction() as tx:
             # Asked again under the lock: another process may have been first.
-            for statement in self._pending():
-                tx.run(statement.format(compact="WITHOUT ROWID"))
+            apply_steps(tx, self._pending(), lambda sql: sql.replace("{compact}", "WITHOUT ROWID"))
             tx.run(f"PRAGMA application_id = {APPLICATION_ID}")
             tx.run(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
-    def _pending(self) -> list[str]:
+    def _pending(self) -> list[Step]:
         [(version, application, tables)] = self.rows(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
         )
         if tables and application != APPLICATION_ID:
             raise unusable(self.name, "it is another program's database", "Set RUNCAP_STORE to another file.")
-        return pending_statements(self.name, version)
+        return pending_steps(self.name, version)
 
     def _waits_on(self, error: sqlite3.OperationalError, began: float) -> bool:
         """Whether the file was only busy, and is worth another try."""
