@@ -17,8 +17,8 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from runcap.loops import Call, Strict, detector
-from runcap.loops._progress import Progress, Thresholds
+from runcap.loops import Strict, ToolRequest, detector
+from runcap.loops._progress import ProgressDetector, Thresholds
 from runcap.reports import Recording, judge, read_recordings
 
 LONG_STEPS = 20
@@ -135,7 +135,7 @@ def leave_one_out(runs):
     """Score each source with the thresholds that do best on all the others."""
     tallies = {}
     for thresholds in GRID:
-        with patch("runcap.reports._recordings.detector", lambda _, t=thresholds: Progress(True, t)):
+        with patch("runcap.reports._recordings.detector", lambda _, t=thresholds: ProgressDetector(True, t)):
             tallies[thresholds] = tally(runs, policy("progress"))
 
     def merit(sources):
@@ -155,7 +155,7 @@ def print_speed():
     results = [json.dumps({"page": page, "rows": rows}) for page in range(2000)]
     watcher, start = detector("progress"), time.process_time()
     for page, result in enumerate(results):
-        call = Call("list_customers", {"region": "north", "page": page})
+        call = ToolRequest("list_customers", {"region": "north", "page": page})
         assert watcher.before(call).action == watcher.after(call, result, False).action == "allow"
     middle = time.process_time()
     for result in results:

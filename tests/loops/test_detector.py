@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from runcap._errors import UsageError
-from runcap.loops import Call, Strict, check_policy, detector
+from runcap.loops import Strict, ToolRequest, check_policy, detector
 
 FILLER = "The quarterly report covers sales, costs and the outlook for each region. " * 20
 either_door = pytest.mark.parametrize("can_block", [True, False])
@@ -42,7 +42,7 @@ def passes(steps, policy="progress", can_block=True):
 
 
 def call(tool, time=None, polling=False, **args):
-    return Call(tool, args, time, polling)
+    return ToolRequest(tool, args, time, polling)
 
 
 @pytest.mark.parametrize("result", ["", "ok", "No results.", "Error: the CRM is down", FILLER])
@@ -90,7 +90,12 @@ def test_case_spacing_and_argument_order_are_not_progress():
         {"q": " northwind   Revenue\n", "n": 5},
         {"n": 5, "q": "north wind revenue"},
     ]
-    assert actions([(Call("search", args), FILLER) for args in asked]) == ["allow", "allow", "block", "stop"]
+    assert actions([(ToolRequest("search", args), FILLER) for args in asked]) == [
+        "allow",
+        "allow",
+        "block",
+        "stop",
+    ]
 
 
 @either_door
@@ -231,7 +236,7 @@ def test_the_same_routine_for_each_new_item_is_work():
 )
 def test_a_long_run_with_new_arguments_is_left_alone(args, result, can_block):
     count = 2000 if args(1) == {"page": 1} and can_block else 120
-    steps = ((Call("read", args(n), n / 100), result.format(n=n)) for n in range(count))
+    steps = ((ToolRequest("read", args(n), n / 100), result.format(n=n)) for n in range(count))
     assert passes(steps, can_block=can_block)
 
 
@@ -349,7 +354,7 @@ def test_strict_tells_different_calls_apart():
         {"a": -1},
     ]
     asked += [{"a": 1}, {"a": [1, 2]}, {"a": [2, 1]}, {"a": FILLER * 9 + "x"}, {"a": FILLER * 9 + "y"}]
-    assert passes([(Call("f", args), "ok") for args in asked], Strict())
+    assert passes([(ToolRequest("f", args), "ok") for args in asked], Strict())
 
 
 def test_off_allows_everything():
@@ -370,7 +375,7 @@ def test_odd_arguments_and_results_are_judged_like_any_other():
     for _ in range(5000):
         deep = [deep]
     for args in (None, "{not json", deep, {1: "\ud800", "a": float("nan")}):
-        assert stopped_at([(Call("f", args), "\ud800\0" + "9" * 1_000_000)] * 9) == 4
+        assert stopped_at([(ToolRequest("f", args), "\ud800\0" + "9" * 1_000_000)] * 9) == 4
 
 
 def test_the_same_steps_rebuild_the_same_verdicts():

@@ -1,8 +1,23 @@
 """Tells a stuck run from a working one. Pure code: steps in, verdict out."""
 
-from runcap.loops._answers import is_miss
-from runcap.loops._babble import Babble
 from runcap.loops._detector import detector
-from runcap.loops._values import Call, Detector, Policy, Strict, Verdict, check_policy
+from runcap.loops._results import is_miss
+from runcap.loops._stream import StreamRepetition
+from runcap.loops._values import Detector, Policy, Strict, ToolRequest, Verdict, check_policy
 
-__all__ = ["Babble", "Call", "Detector", "Policy", "Strict", "Verdict", "check_policy", "detector", "is_miss"]
+# The former names, until the gate and the agent have moved to the new ones.
+Babble, Call = StreamRepetition, ToolRequest
+
+__all__ = [
+    "Babble",
+    "Call",
+    "Detector",
+    "Policy",
+    "StreamRepetition",
+    "Strict",
+    "ToolRequest",
+    "Verdict",
+    "check_policy",
+    "detector",
+    "is_miss",
+]

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from runcap.loops._asks import Ask
-from runcap.loops._progress import INSTEAD, Progress
-from runcap.loops._values import ALLOW, Call, Detector, Policy, Strict, Verdict, check_policy
+from runcap.loops._calls import CallFingerprint
+from runcap.loops._progress import INSTEAD, ProgressDetector
+from runcap.loops._values import ALLOW, Detector, Policy, Strict, ToolRequest, Verdict, check_policy
 
 
 def detector(policy: Policy, *, can_block: bool = True) -> Detector:
@@ -14,23 +14,23 @@ def detector(policy: Policy, *, can_block: bool = True) -> Detector:
     """
     policy = check_policy(policy)
     if isinstance(policy, Strict):
-        return _Counting(policy, can_block)
-    return Progress(can_block) if policy == "progress" else Detector()
+        return _StrictDetector(policy, can_block)
+    return ProgressDetector(can_block) if policy == "progress" else Detector()
 
 
-class _Counting(Detector):
+class _StrictDetector(Detector):
     """`Strict`. Declared polls and turns without a call are not counted: the default rules judge them."""
 
     def __init__(self, policy: Strict, can_block: bool) -> None:
         self._policy = policy
         self._can_block = can_block
         self._counts: Counter[bytes] = Counter()
-        self._default = Progress(can_block)
+        self._default = ProgressDetector(can_block)
 
-    def before(self, call: Call) -> Verdict:
+    def before(self, call: ToolRequest) -> Verdict:
         if call.polling:
             return self._default.before(call)
-        ask = Ask(call)
+        ask = CallFingerprint(call)
         self._counts[ask.key] += 1
         count = self._counts[ask.key]
         evidence = f"{ask.tool} was asked for {count} times with the same arguments."
@@ -40,7 +40,7 @@ class _Counting(Detector):
             return Verdict("block", f"{evidence} This call was not run. {INSTEAD}")
         return ALLOW
 
-    def after(self, call: Call, result: str, is_error: bool | None) -> Verdict:
+    def after(self, call: ToolRequest, result: str, is_error: bool | None) -> Verdict:
         if call.polling:
             return self._default.after(call, result, is_error)
         self._default.note_work()

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
 
-from runcap.loops._answers import Answer
-from runcap.loops._asks import Ask, Relation
+from runcap.loops._calls import CallFingerprint, Relation
+from runcap.loops._results import ResultFingerprint
 
 WINDOW_STEPS = 64
 # The same call is looked for in the whole window; calls that are merely alike, among this many.
 ALIKE_STEPS = 8
 
 
-class Kind(Enum):
+class Novelty(Enum):
     NEW = auto()
     SIMILAR = auto()
     """A slightly changed call with a slightly changed result. New, if barely."""
@@ -32,11 +32,11 @@ class Kind(Enum):
 
 @dataclass(slots=True)
 class Step:
-    ask: Ask
-    answer: Answer
+    ask: CallFingerprint
+    answer: ResultFingerprint
     index: int
     turn: int
-    kind: Kind = Kind.NEW
+    kind: Novelty = Novelty.NEW
     ground: int = -1
     """The index of the step that first covered this ground."""
     times: int = 1
@@ -53,12 +53,12 @@ class Step:
 
     @property
     def is_old_ground(self) -> bool:
-        return self.kind not in (Kind.NEW, Kind.NEUTRAL) and not self.is_routine
+        return self.kind not in (Novelty.NEW, Novelty.NEUTRAL) and not self.is_routine
 
     @property
     def is_setback(self) -> bool:
         """Whether it failed, said that it found nothing, or added little to what was known."""
-        return self.kind is not Kind.NEW or (_is_fruitless(self) and not self.answer.is_blank)
+        return self.kind is not Novelty.NEW or (_is_fruitless(self) and not self.answer.is_blank)
 
 
 class History:
@@ -67,7 +67,7 @@ class History:
         self.count = 0
         self.last_new = -1
 
-    def last_of(self, ask: Ask) -> Step | None:
+    def last_of(self, ask: CallFingerprint) -> Step | None:
         return next((step for step in reversed(self.steps) if step.ask.key == ask.key), None)
 
     def recent(self, count: int) -> list[Step]:
@@ -77,7 +77,7 @@ class History:
     def since_new(self) -> list[Step]:
         return self.recent(self.count - 1 - self.last_new)
 
-    def read(self, ask: Ask, answer: Answer, turn: int) -> Step:
+    def read(self, ask: CallFingerprint, answer: ResultFingerprint, turn: int) -> Step:
         """Place a step against those before it, without adding it."""
         step = Step(ask, answer, self.count, turn, ground=self.count)
         twin = self.last_of(ask)
@@ -86,27 +86,27 @@ class History:
             step.is_routine = not self.is_idle(twin) and (answer.is_receipt or step.gap == twin.gap)
         # The model has not seen the results of its own turn, so it cannot be ignoring them.
         if twin and twin.turn == turn and step.times > 1:
-            step.kind, step.ground = Kind.NEUTRAL, twin.ground
+            step.kind, step.ground = Novelty.NEUTRAL, twin.ground
             return step
         known = [old for old in reversed(self.steps) if old.turn != turn]
         alike = _relations(step, [old for old in known if old.ask.tool == ask.tool])
         step.attempts = self._attempts(step, alike)
         if old := next((old for old, relation in alike if _repeats(step, old, relation)), None):
-            step.kind, step.ground = Kind.IDLE if self.is_idle(old) else Kind.RETURN, old.ground
+            step.kind, step.ground = Novelty.IDLE if self.is_idle(old) else Novelty.RETURN, old.ground
         elif twin and twin.index < step.index - 1:
-            step.kind = Kind.NEW  # Other work has changed this call's answer.
+            step.kind = Novelty.NEW  # Other work has changed this call's answer.
         elif old := _same_refusal(step, known[:ALIKE_STEPS]):
-            step.kind, step.ground = Kind.REFUSED if self.is_idle(old) else Kind.RETURN, old.ground
+            step.kind, step.ground = Novelty.REFUSED if self.is_idle(old) else Novelty.RETURN, old.ground
         elif answer.failure is not None and twin is None:
-            step.kind = Kind.NEUTRAL
+            step.kind = Novelty.NEUTRAL
         elif twin is None and _is_similar(step, alike):
-            step.kind = Kind.SIMILAR
+            step.kind = Novelty.SIMILAR
         return step
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
         self.count += 1
-        if step.kind in (Kind.NEW, Kind.SIMILAR):
+        if step.kind in (Novelty.NEW, Novelty.SIMILAR):
             self.last_new = step.index
 
     def is_idle(self, repeated: Step) -> bool:

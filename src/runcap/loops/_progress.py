@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from runcap.loops._answers import Answer
-from runcap.loops._asks import Ask
-from runcap.loops._history import History, Kind, Step
-from runcap.loops._talk import Talk
-from runcap.loops._values import ALLOW, Call, Detector, Verdict
+from runcap.loops._calls import CallFingerprint
+from runcap.loops._history import History, Novelty, Step
+from runcap.loops._messages import RecentMessages
+from runcap.loops._results import ResultFingerprint
+from runcap.loops._values import ALLOW, Detector, ToolRequest, Verdict
 
 # Calls a minute apart are an agent with slow steps. Waiting starts well beyond that.
 PAUSE_SECONDS = 90
@@ -36,12 +36,12 @@ class Thresholds:
     """Steps over old ground among the last STALL_WINDOW_STEPS."""
 
 
-class Progress(Detector):
+class ProgressDetector(Detector):
     def __init__(self, can_block: bool, thresholds: Thresholds | None = None) -> None:
         self._can_block = can_block
         self._limits = thresholds or Thresholds()
         self._history = History()
-        self._talk = Talk()
+        self._talk = RecentMessages()
         self._stale_turns = 0
         self._turn = 0
         self._turn_start = 0
@@ -52,7 +52,7 @@ class Progress(Detector):
         self._waits: dict[bytes, float] = {}
         self._warned_turn: int | None = None
 
-    def before(self, call: Call) -> Verdict:
+    def before(self, call: ToolRequest) -> Verdict:
         # Calls asked for at one moment are one turn. The bound is for a clock that stands still.
         together = call.time is not None and call.time == self._time
         if self._answered and not (together and self._history.count - self._turn_start < TURN_CALLS):
@@ -61,7 +61,7 @@ class Progress(Detector):
             self._answered = self._asked_new = False
         if self._paused(call.time):
             self._last_pause = self._history.count
-        ask = Ask(call)
+        ask = CallFingerprint(call)
         twin = self._history.last_of(ask)
         if twin is None:
             self._asked_new = True
@@ -79,9 +79,9 @@ class Progress(Detector):
             self._history.add(step)
         return verdict
 
-    def after(self, call: Call, result: str, is_error: bool | None) -> Verdict:
+    def after(self, call: ToolRequest, result: str, is_error: bool | None) -> Verdict:
         self._answered = True
-        step = self._history.read(Ask(call), Answer(result, is_error), self._turn)
+        step = self._history.read(CallFingerprint(call), ResultFingerprint(result, is_error), self._turn)
         step.ran_at = None if call.time is None else call.time + self._waits.pop(step.ask.key, 0)
         twin = self._history.last_of(step.ask)
         if twin and self._is_poll(call, twin):
@@ -135,15 +135,18 @@ class Progress(Detector):
         if step.attempts >= limits.attempts - (setbacks == limits.attempts - 1):
             outcome = "found nothing" if step.answer.is_miss else "failed in the same way"
             return f"{step.attempts} attempts at much the same call to {tool} {outcome}."
-        if step.kind in (Kind.NEW, Kind.SIMILAR, Kind.NEUTRAL):
+        if step.kind in (Novelty.NEW, Novelty.SIMILAR, Novelty.NEUTRAL):
             return ""
-        streak = [old for old in [step, *self._history.since_new()] if old.kind is not Kind.NEUTRAL]
+        streak = [old for old in [step, *self._history.since_new()] if old.kind is not Novelty.NEUTRAL]
         kinds = Counter(old.kind for old in streak)
         # The first failure is not in the streak, hence the one more.
-        if step.kind is Kind.REFUSED and kinds[Kind.REFUSED] + kinds[Kind.IDLE] + 1 >= limits.refusals:
+        if (
+            step.kind is Novelty.REFUSED
+            and kinds[Novelty.REFUSED] + kinds[Novelty.IDLE] + 1 >= limits.refusals
+        ):
             return f"{len(streak) + 1} calls in a row failed in the same way, whatever their arguments."
-        repeats = [old for old in streak if old.kind is not Kind.REFUSED]
-        if step.kind is Kind.IDLE and min(len(repeats), kinds[Kind.IDLE] + 1) >= limits.circling:
+        repeats = [old for old in streak if old.kind is not Novelty.REFUSED]
+        if step.kind is Novelty.IDLE and min(len(repeats), kinds[Novelty.IDLE] + 1) >= limits.circling:
             tools = ", ".join(sorted({old.ask.tool for old in repeats})[:5])
             return f"{len(repeats)} calls ({tools}) repeated or reworded others, with nothing new between."
         window = [step, *self._history.recent(STALL_WINDOW_STEPS - 1)]
@@ -161,13 +164,13 @@ class Progress(Detector):
         last, self._time = self._time, time
         return time is not None and last is not None and time - last >= PAUSE_SECONDS
 
-    def _is_poll(self, call: Call, twin: Step) -> bool:
+    def _is_poll(self, call: ToolRequest, twin: Step) -> bool:
         if call.polling:
             # A status tool that is down is an outage like any other.
             return not twin.answer.is_error and twin.answer.chars > 0
         return self._last_pause > twin.index
 
-    def _space_out(self, call: Call, twin: Step) -> Verdict:
+    def _space_out(self, call: ToolRequest, twin: Step) -> Verdict:
         gap = min(
             POLL_FIRST_GAP_SECONDS * POLL_GAP_GROWTH ** min(twin.polls - 1, POLL_ALLOWANCE),
             POLL_LONGEST_GAP_SECONDS,
@@ -178,9 +181,9 @@ class Progress(Detector):
         return Verdict("allow", wait_seconds=gap)
 
     def _count_poll(self, step: Step, twin: Step) -> Verdict:
-        if step.kind is Kind.NEW and not (step.answer.is_miss and twin.answer.is_miss):
+        if step.kind is Novelty.NEW and not (step.answer.is_miss and twin.answer.is_miss):
             return ALLOW
-        step.kind, step.attempts = Kind.NEUTRAL, 1
+        step.kind, step.attempts = Novelty.NEUTRAL, 1
         if self._history.is_idle(twin):
             step.polls = twin.polls + 1
         if step.polls < POLL_ALLOWANCE:

@@ -50,7 +50,7 @@ def check_policy(value: object) -> Policy:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ToolRequest:
     """A tool call that the model asked for."""
 
     tool: str
@@ -79,11 +79,11 @@ ALLOW = Verdict("allow")
 class Detector:
     """Judges the steps of one conversation, in order. This base allows everything."""
 
-    def before(self, call: Call) -> Verdict:
+    def before(self, call: ToolRequest) -> Verdict:
         """Judge a call before it runs. Asked once for every call that the model requests."""
         return ALLOW
 
-    def after(self, call: Call, result: str, is_error: bool | None) -> Verdict:
+    def after(self, call: ToolRequest, result: str, is_error: bool | None) -> Verdict:
         """Judge a call that ran: allow or stop."""
         return ALLOW
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runcap._errors import UsageError
 from runcap._text import parse_arguments
-from runcap.loops import Call, Policy, detector
+from runcap.loops import Policy, ToolRequest, detector
 from runcap.store import Store, ToolRow, ToolState
 
 MAX_RUN_BYTES = 32 * 2**20
@@ -28,7 +28,7 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep."
 
 
 class RecordedStep(NamedTuple):
-    call: Call
+    call: ToolRequest
     result: str | None
     """None if the call never ran."""
     is_error: bool | None = None
@@ -80,7 +80,7 @@ def stored_recording(store: Store, name: str) -> Recording:
 def _stored_step(row: ToolRow, time: float) -> RecordedStep:
     if row.arguments is None:
         raise UsageError(f"Run {row.run} cannot be replayed: it was stored with transcripts = false.")
-    call = Call(row.name, parse_arguments(row.arguments), time)
+    call = ToolRequest(row.name, parse_arguments(row.arguments), time)
     was_refused = row.verdict in ("block", "stop")
     return RecordedStep(call, None if was_refused else row.result, ToolState(row.state).is_error)
 
@@ -144,7 +144,7 @@ def _step(step: object, index: int) -> RecordedStep:
         raise UsageError(f'steps[{index}] has "time": {time!r:.40}; it must be seconds since the epoch.')
     if not isinstance(result, str):
         result = "" if result is None else json.dumps(result, ensure_ascii=False, sort_keys=True)
-    call = Call(tool, parse_arguments(args) if isinstance(args, str) else args, time)
+    call = ToolRequest(tool, parse_arguments(args) if isinstance(args, str) else args, time)
     return RecordedStep(call, result, None if is_error is None else bool(is_error), tool == MESSAGE_TOOL)
 
 

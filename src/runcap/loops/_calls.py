@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import groupby
 
 from runcap.loops._text import DIGIT, WORD, digest, overlap
-from runcap.loops._values import Call
+from runcap.loops._values import ToolRequest
 
 # Longer arguments are content, such as a file, where a small change is an edit and not a rewording.
 QUERY_CHARS = 1000
@@ -40,10 +40,10 @@ class Relation(Enum):
     UNRELATED = auto()
 
 
-class Ask:
+class CallFingerprint:
     """A fingerprint of one call, of bounded size."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ToolRequest) -> None:
         self.tool = call.tool[:100]
         leaves = [(path, text.casefold()) for path, text in _leaves(call.args)]
         parts = [f"{path}={_unspaced(text)}" for path, text in leaves]
@@ -79,7 +79,7 @@ class Ask:
         """What a result may echo of this call."""
         return frozenset(WORD.findall(" ".join([self.tool.casefold(), *(t for _, t in self._sample)])))
 
-    def relation(self, earlier: "Ask") -> Relation:
+    def relation(self, earlier: "CallFingerprint") -> Relation:
         """How this call relates to an earlier call of the same tool."""
         if self.key == earlier.key:
             return Relation.SAME
@@ -97,11 +97,11 @@ class Ask:
             return Relation.REPHRASED
         return Relation.VARIED
 
-    def _shape(self, other: "Ask") -> list[str]:
+    def _shape(self, other: "CallFingerprint") -> list[str]:
         """The terms that both calls use, with a blank for each stretch that only this one does."""
         return [term for term, _ in groupby(term if term in other.terms else "" for term in self._sequence)]
 
-    def _swaps_a_field(self, earlier: "Ask") -> bool:
+    def _swaps_a_field(self, earlier: "CallFingerprint") -> bool:
         return any(
             terms and (old := earlier._fields.get(path)) and set(terms).isdisjoint(old)
             for path, terms in self._fields.items()

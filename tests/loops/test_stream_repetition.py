@@ -1,10 +1,10 @@
 import pytest
 
-from runcap.loops import Babble
+from runcap.loops import StreamRepetition
 
 
 def aborted_after(text, chunk):
-    babble = Babble()
+    babble = StreamRepetition()
     for start in range(0, len(text), chunk):
         if (verdict := babble.feed(text[start : start + chunk])).action == "stop":
             assert "repeated one phrase" in verdict.evidence

@@ -25,13 +25,13 @@ _FILLER = frozenset(
 )
 
 
-class Talk:
+class RecentMessages:
     def __init__(self) -> None:
-        self._recent: deque[tuple[_Gist, _Gist]] = deque(maxlen=RECENT_TURNS)
+        self._recent: deque[tuple[_MessageWords, _MessageWords]] = deque(maxlen=RECENT_TURNS)
 
     def is_stale(self, said: str, heard: str) -> bool:
         """Take in a turn, and say whether neither side went beyond an earlier one."""
-        ours, theirs = _Gist(said), _Gist(heard)
+        ours, theirs = _MessageWords(said), _MessageWords(heard)
         stale = not (ours.words or theirs.words) or any(
             (ours.within(one) and theirs.within(other)) or (ours.within(other) and theirs.within(one))
             for one, other in self._recent
@@ -40,7 +40,7 @@ class Talk:
         return stale
 
 
-class _Gist:
+class _MessageWords:
     def __init__(self, text: str) -> None:
         # A long prompt may differ from the last in one word anywhere, so it must match whole.
         words = WORD.findall(text.casefold()) if len(text) <= SAMPLE_CHARS else [digest(text).hex()]
@@ -48,5 +48,5 @@ class _Gist:
         self.words = frozenset(words) - _FILLER
         self._numbers = [word for word in words if DIGIT.search(word)]
 
-    def within(self, other: "_Gist") -> bool:
+    def within(self, other: "_MessageWords") -> bool:
         return self.words <= other.words and self._numbers in ([], other._numbers)

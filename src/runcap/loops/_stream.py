@@ -16,7 +16,7 @@ _LETTER = re.compile(r"[^\W\d_]")
 _SEPARATOR = re.compile(r"[,;]\S|[\t|]")
 
 
-class Babble:
+class StreamRepetition:
     """Fed the text of one reply as it streams. Only exact repetition counts, so a table passes."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import re
 import zlib
 from functools import cached_property
 
-from runcap.loops._asks import Ask
+from runcap.loops._calls import CallFingerprint
 from runcap.loops._text import DIGIT, WORD, digest, overlap
 
 # Only this much of each end is read as text. The rest must match exactly, so what is not read can
@@ -47,7 +47,7 @@ _MISS = re.compile(
 )
 
 
-class Answer:
+class ResultFingerprint:
     """A fingerprint of one result, of bounded size."""
 
     def __init__(self, result: str, is_error: bool | None) -> None:
@@ -90,19 +90,21 @@ class Answer:
         """Whether it only acknowledges the call, as "ok" does, and so says nothing of what changed."""
         return self.chars <= 40 and not (self.is_miss or self.failure or DIGIT.search(self._edges))
 
-    def equals(self, other: "Answer") -> bool:
+    def equals(self, other: "ResultFingerprint") -> bool:
         """Equal but for case, spacing, ids and times."""
         if self.is_error != other.is_error or self._middle != other._middle:
             return False
         return self._raw == other._raw or self._key == other._key
 
-    def resembles(self, other: "Answer") -> bool:
+    def resembles(self, other: "ResultFingerprint") -> bool:
         """Both say something at length, and much of it is the same."""
         return (
             min(self.chars, other.chars) > OPENING_CHARS and overlap(self._phrases, other._phrases) >= 1 / 3
         )
 
-    def failure_changes(self, other: "Answer", ask: Ask, other_ask: Ask) -> frozenset[str] | None:
+    def failure_changes(
+        self, other: "ResultFingerprint", ask: CallFingerprint, other_ask: CallFingerprint
+    ) -> frozenset[str] | None:
         """The words in which two failures differ, echoes of the calls aside. None unless both failed."""
         if self.failure is None or other.failure is None:
             return None
@@ -111,4 +113,4 @@ class Answer:
 
 def is_miss(text: str) -> bool:
     """Whether a text says that there is no such thing."""
-    return bool(text.strip()) and Answer(text, None).is_miss
+    return bool(text.strip()) and ResultFingerprint(text, None).is_miss
