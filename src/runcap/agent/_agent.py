@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequen
 from contextlib import aclosing
 from dataclasses import replace
 from types import EllipsisType
-from typing import Any, Literal
+from typing import Any
 
 from runcap._budget import Budget, only
 from runcap._errors import UsageError
@@ -13,15 +13,14 @@ from runcap._io import ASYNC, IO, SYNC, finish, iterate
 from runcap._money import Dollars
 from runcap._text import check_name, storable
 from runcap.agent._loop import Events
-from runcap.agent._provider import choose_api
 from runcap.agent._result import Event, Result
 from runcap.agent._session import Resume, Start, session
 from runcap.agent._spec import Hook, Spec, as_json
+from runcap.agent.history import ApiName, choose_writer
 from runcap.loops import Policy
 from runcap.runs import Plan
 from runcap.tools import as_tools
 from runcap.transport import enclosing_run
-from runcap.wire import dialect
 
 Labels = Mapping[str, object] | None
 History = Sequence[Mapping[str, Any]] | None
@@ -52,7 +51,7 @@ class Agent:
         name: str = "agent",
         budget: Budget = Budget(),  # noqa: B008 - frozen
         client: Any = None,
-        api: Literal["anthropic-messages", "openai-responses", "openai-chat"] | None = None,
+        api: ApiName | None = None,
         request: Mapping[str, Any] | None = None,
         output: Any = None,
         loops: Policy = "progress",
@@ -61,7 +60,7 @@ class Agent:
     ) -> None:
         self._spec = Spec(
             model=model,
-            api=choose_api(check_name("model", model), client, api),
+            writer=choose_writer(check_name("model", model), client, api),
             client=client,
             name=name,
             system=storable(system) if isinstance(system, str) else system,
@@ -191,7 +190,7 @@ class Agent:
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise UsageError("history must be a list of messages, such as an earlier result.messages.")
         plan = Plan("agent", spec.budget, spec.name, key, labels, task=task, model=spec.model)
-        work = Start(plan, items + dialect(spec.api).user(storable(task)))
+        work = Start(plan, items + spec.writer.user(storable(task)))
         return session(spec, io, work, enclosing_run(spec.client), context, stream=stream)
 
 

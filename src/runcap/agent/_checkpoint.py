@@ -24,9 +24,10 @@ from runcap._money import to_usd
 from runcap._status import Reason, Status
 from runcap._text import parse_arguments
 from runcap.agent._result import Result, ToolResult
+from runcap.agent.history import WRITERS, ToolAnswer, Writer
 from runcap.store import Ending, NewEntry, RunRow, Store, ToolRow, ToolState
 from runcap.tools import UNFINISHED, extract
-from runcap.wire import Api, Reply, ToolAnswer, ToolCall, dialect
+from runcap.wire import Reply, ToolCall
 
 Json = dict[str, Any]
 Place = tuple[int, int]
@@ -66,7 +67,7 @@ class Checkpoint:
         self.calls: Sequence[ToolCall] = []
         """Those of the last reply, which the history has no results for yet."""
         if self.last == Taken.TOOLS:
-            self.calls = dialect(self.api).open_calls(self.history)
+            self.calls = self.writer.open_calls(self.history)
 
     @classmethod
     def load(cls, store: Store, run_id: str) -> "Checkpoint":
@@ -74,8 +75,8 @@ class Checkpoint:
         return cls(entries, store.journal.tool_calls(run_id))
 
     @property
-    def api(self) -> Api:
-        return Api(self.setup["fingerprint"]["api"])
+    def writer(self) -> Writer:
+        return WRITERS[self.setup["fingerprint"]["api"]]
 
     def add(self, kind: str, body: Json) -> NewEntry:
         """Take an entry into memory, and give it its place in the journal."""
@@ -94,11 +95,11 @@ class Checkpoint:
     def add_reply(
         self, step: int, taken: Taken, pending: list[Json], reply: Reply, terms: str, shortened: list[Place]
     ) -> NewEntry:
-        speech = dialect(self.api)
-        items = pending + speech.assistant(reply)
+        writer = self.writer
+        items = pending + writer.assistant(reply)
         self.calls = reply.tool_calls if taken == Taken.TOOLS else ()
         if taken != Taken.TOOLS:
-            items += speech.results([ToolAnswer(call, UNFINISHED, True) for call in reply.tool_calls])
+            items += writer.results([ToolAnswer(call, UNFINISHED, True) for call in reply.tool_calls])
         # The ledger's number can repeat, if a call that a tool had left in flight then failed.
         body: Json = {"step": max(step, self.step + 1), "as": taken.value, "text": reply.text, "items": items}
         if usage := reply.usage:
@@ -113,9 +114,9 @@ class Checkpoint:
 
     def pending(self, max_chars: int) -> list[Json]:
         """What the next request adds to the history, with no tool result longer than `max_chars`."""
-        speech = dialect(self.api)
+        writer = self.writer
         if self.last == Taken.TOOLS:
-            return speech.results([self._answer(*numbered, max_chars) for numbered in enumerate(self.calls)])
+            return writer.results([self._answer(*numbered, max_chars) for numbered in enumerate(self.calls)])
         if self.last == Taken.CLOSING:
             rows = [self.rows[step, place] for step, place in self._shortened]
             restored = [
@@ -123,10 +124,10 @@ class Checkpoint:
                 f"<tool_result>\n{extract(row.result or '', max_chars)}\n</tool_result>"
                 for row in rows
             ]
-            return speech.user("\n\n".join([*restored, _GO_ON]))
+            return writer.user("\n\n".join([*restored, _GO_ON]))
         if self.rejection:
-            return speech.user(f"That answer was not accepted. {self.rejection} Write it again, in full.")
-        return speech.user(_NUDGE) if self.last == Taken.EMPTY else []
+            return writer.user(f"That answer was not accepted. {self.rejection} Write it again, in full.")
+        return writer.user(_NUDGE) if self.last == Taken.EMPTY else []
 
     def _answer(self, place: int, call: ToolCall, max_chars: int) -> ToolAnswer:
         row = self.rows.get((self.step, place))

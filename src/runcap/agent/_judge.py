@@ -5,10 +5,11 @@ from itertools import groupby, takewhile
 
 from runcap._text import parse_arguments
 from runcap.agent._checkpoint import Json
+from runcap.agent.history import Writer
 from runcap.loops import Call, Policy, Verdict, detector
 from runcap.store import ToolRow, ToolState
 from runcap.tools import DOWN, Tool
-from runcap.wire import Api, Turn, dialect
+from runcap.wire import Turn
 
 
 class Judge:
@@ -47,12 +48,12 @@ class Judge:
         return Call(row.name, parse_arguments(row.arguments or ""), row.time, polling)
 
 
-def idle_talk(policy: Policy, api: Api, history: Sequence[Json]) -> str | None:
+def idle_talk(policy: Policy, writer: Writer, history: Sequence[Json]) -> str | None:
     """The evidence, if a conversation that is handed from run to run has stopped saying anything new."""
     *earlier, task = history
     while earlier and earlier[-1].get("role") == "user":  # a stopped run's task must not stand in for ours
         earlier.pop()
-    steps = dialect(api).steps([*earlier, task])
+    steps = writer.steps([*earlier, task])
     talk, evidence = detector(policy), None
     for turn in reversed(list(takewhile(lambda step: isinstance(step, Turn), reversed(steps)))):
         assert isinstance(turn, Turn)

@@ -27,7 +27,7 @@ from runcap._text import parse_arguments, storable
 from runcap.agent import _retry
 from runcap.agent._checkpoint import Checkpoint, Json, Place, Taken
 from runcap.agent._judge import Judge, idle_talk
-from runcap.agent._provider import Provider
+from runcap.agent._provider import ModelClient
 from runcap.agent._result import Event, Result
 from runcap.agent._spec import Hook, Spec
 from runcap.gate import CLOSABLE, CLOSING_OUTPUT_TOKENS, Counted, looping
@@ -36,7 +36,7 @@ from runcap.runs import LiveRun, current_run, ending_for, set_current_run
 from runcap.store import Ending, NewEntry, ToolHealth, ToolRow, ToolState
 from runcap.tools import Order, Runner, Site
 from runcap.wire import Ending as Why
-from runcap.wire import Reply, dialect
+from runcap.wire import Reply
 
 log = logging.getLogger("runcap")
 
@@ -79,7 +79,7 @@ class _Closing(NamedTuple):
 
 class Loop:
     def __init__(
-        self, spec: Spec, io: IO, run: LiveRun, state: Checkpoint, provider: Provider, context: object
+        self, spec: Spec, io: IO, run: LiveRun, state: Checkpoint, provider: ModelClient, context: object
     ) -> None:
         self._spec, self._io, self._run, self._state, self._provider = spec, io, run, state, provider
         self._max_chars = run.settings.tools.max_result_chars
@@ -117,7 +117,7 @@ class Loop:
 
     async def _work(self) -> Events:
         state = self._state
-        if not state.step and (talk := idle_talk(self._spec.loops, state.api, state.history)):
+        if not state.step and (talk := idle_talk(self._spec.loops, state.writer, state.history)):
             raise looping(talk)
         while state.last != Taken.ANSWER or state.rejection:  # bounded by the run's limits
             if state.last == Taken.TOOLS:
@@ -221,7 +221,7 @@ class Loop:
         """Ask for an answer from what the run has. If none can be had, the stop stands as it is."""
         state = self._state
         why = "it repeats itself" if stop.reason == Reason.LOOP else f"it reached its limit on {stop.reason}"
-        prompt = dialect(state.api).user(_CLOSE.format(why=why))
+        prompt = state.writer.user(_CLOSE.format(why=why))
         sizes = {row[1:3]: min(row.result_chars, self._max_chars) for row in state.turn()}
         # It is never the first call, and a resume that found no room has nothing to add to the last one.
         plans = () if state.last in (None, Taken.CLOSING) else _closing_plans(sizes, self._max_chars)

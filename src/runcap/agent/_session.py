@@ -10,7 +10,7 @@ from runcap._io import IO
 from runcap._status import Status
 from runcap.agent._checkpoint import Checkpoint, stored_result, stored_setup
 from runcap.agent._loop import Events, Loop
-from runcap.agent._provider import Provider
+from runcap.agent._provider import ModelClient
 from runcap.agent._result import Event, Result
 from runcap.agent._spec import Spec
 from runcap.runs import LiveRun, Plan, ending_for, open_run, resume_run, surroundings, task_hash, with_store
@@ -36,7 +36,7 @@ class Resume:
 async def session(
     spec: Spec, io: IO, work: Start | Resume, parent: LiveRun | None, context: object, *, stream: bool
 ) -> Events:
-    provider = Provider(spec.api, spec.client, spec.request, io)
+    provider = ModelClient(spec.writer, spec.client, spec.request, io)
     try:
         try:
             run, state = await _take(spec, io, work, parent)
@@ -60,7 +60,7 @@ async def _drive(
     io: IO,
     run: LiveRun,
     state: Checkpoint | None,
-    provider: Provider,
+    provider: ModelClient,
     context: object,
     stream: bool,
 ) -> Events:

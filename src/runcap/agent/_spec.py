@@ -13,11 +13,11 @@ from pydantic_core import SchemaError
 from runcap._budget import Budget
 from runcap._errors import UsageError
 from runcap._text import canonical, check_name
-from runcap.agent._provider import SDK_OPTIONS, Provider
+from runcap.agent._provider import SDK_OPTIONS, ModelClient
 from runcap.agent._result import Result
+from runcap.agent.history import Prompt, ToolSpec, Writer
 from runcap.loops import Policy, check_policy
 from runcap.tools import Tool
-from runcap.wire import Api, Prompt, ToolSpec, dialect
 
 Hook = Callable[[Result], object]
 
@@ -36,7 +36,7 @@ _MAX_PROBLEMS = 5
 @dataclass(frozen=True)
 class Spec:
     model: str
-    api: Api
+    writer: Writer
     client: Any
     name: str
     system: str | None
@@ -83,7 +83,7 @@ class Spec:
         """What a history is tied to: providers reject one whose thinking was done under other terms."""
         tools = sorted(canonical([tool.name, tool.description, tool.schema]) for tool in self.tool_specs)
         hashed = {"system prompt": self.system or "", "tool set": tools}
-        return {"model": self.model, "api": self.api.value} | {
+        return {"model": self.model, "api": self.writer.api} | {
             what: hashlib.sha256(canonical(value).encode()).hexdigest() for what, value in hashed.items()
         }
 
@@ -104,7 +104,7 @@ class Spec:
         except (PydanticUserError, SchemaError):
             raise UsageError(f"output must be a pydantic model; got {self.output!r:.80}.") from None
 
-    def body(self, history: list[Any], provider: Provider, stream: bool, closing: bool) -> dict[str, Any]:
+    def body(self, history: list[Any], provider: ModelClient, stream: bool, closing: bool) -> dict[str, Any]:
         prompt = Prompt(
             model=self.model,
             system=self.system,
@@ -116,7 +116,7 @@ class Spec:
             host=provider.host,
             extra=provider.extra,
         )
-        return dialect(self.api).request(prompt)
+        return self.writer.request(prompt)
 
     def parse(self, text: str) -> tuple[Any, str | None]:
         """An answer as `output`, or why it is none."""

@@ -95,7 +95,7 @@ def _run(agent: Agent, fake: FakeProvider, tool: _Broken) -> Result:
     fake.script = [*[ToolCall(tool.name, {})] * MAX_REQUESTS, "I give up."]
     with (
         scratch(_SETTINGS),
-        fake.anthropic() if spec.api.startswith("anthropic") else fake.openai() as client,
+        fake.anthropic() if spec.writer.api.startswith("anthropic") else fake.openai() as client,
     ):
         twin = adapted(agent, tools={**spec.tools, tool.name: tool}, client=client, check=None, commit=None)
         try:

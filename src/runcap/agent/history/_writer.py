@@ -1,0 +1,110 @@
+"""What each protocol's writer provides, and the helpers that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from runcap._text import parse_arguments
+from runcap.agent.history._sdks import Sdk
+from runcap.wire import Api, Reply, ToolCall, ToolStep, Turn, dialect
+from runcap.wire._dialect import _UNPARSED
+from runcap.wire._json import Json
+from runcap.wire._steps import Returned, Said
+
+NO_REPLY = "(no reply)"
+"""Stands in for an empty assistant turn, which providers reject in a history."""
+NO_RESULT = "(no output)"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prompt:
+    """What an agent asks, in no API's own words but for `history`."""
+
+    model: str
+    system: str | None
+    tools: Sequence[ToolSpec]
+    history: list[dict[str, Any]]
+    output_schema: dict[str, Any] | None
+    stream: bool
+    closing: bool
+    host: str
+    extra: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolAnswer:
+    call: ToolCall
+    text: str
+    is_error: bool = False
+
+
+class Writer(ABC):
+    """Writes a conversation, and the requests that carry it, in one API's own JSON."""
+
+    api: ClassVar[str]
+    """The name that `Agent(api=...)` takes and that checkpoints store."""
+    sdk: ClassVar[Sdk]
+    path: ClassVar[str]
+    """The endpoint, relative to the SDK's base URL."""
+    history_field: ClassVar[str] = "messages"
+
+    def user(self, text: str) -> list[Json]:
+        return [{"role": "user", "content": text}]
+
+    @abstractmethod
+    def assistant(self, reply: Reply) -> list[Json]:
+        """The reply as history: whole, and valid to send again."""
+
+    @abstractmethod
+    def results(self, answers: Sequence[ToolAnswer]) -> list[Json]: ...
+
+    @abstractmethod
+    def request(self, prompt: Prompt) -> Json:
+        """A request body. A closing one keeps the tools, to which thinking is tied, and forbids their use."""
+
+    def open_calls(self, history: Sequence[Json]) -> list[ToolCall]:
+        """The calls of the last assistant turn that have no result."""
+        calls: dict[str, ToolCall] = {}
+        in_turn = False
+        for event in dialect(Api(self.api)).events(history):
+            speaking = isinstance(event, Said | ToolCall)
+            if speaking and not in_turn:
+                calls = {}
+            in_turn = speaking
+            if isinstance(event, ToolCall):
+                calls[event.id] = event
+            elif isinstance(event, Returned):
+                calls.pop(event.call_id, None)
+        return list(calls.values())
+
+    def steps(self, history: Sequence[Json]) -> list[ToolStep | Turn]:
+        """The history as the loop detector reads it."""
+        return dialect(Api(self.api)).steps(history)
+
+
+def safe_arguments(text: str) -> Json:
+    """Arguments as an object. Broken ones are wrapped, not emptied, so that a resumed run cannot run them."""
+    parsed = parse_arguments(text)
+    return parsed if isinstance(parsed, dict) else {_UNPARSED: text}
+
+
+def merge(body: Json, extra: Mapping[str, Any], *, own: Json) -> Json:
+    """`extra` over the defaults in `body`, and `own` over both. Tables merge and tools add up."""
+    merged = dict(body)
+    for layer in (extra, own):
+        for key, value in layer.items():
+            old = merged.get(key)
+            if key == "tools" and old:
+                value = [*old, *value]
+            elif key in ("output_config", "text", "reasoning") and isinstance(old, Mapping):
+                value = {**old, **value}
+            merged[key] = value
+    return {key: value for key, value in merged.items() if value is not None and value != []}
