@@ -130,7 +130,7 @@ class Soak:
         os.replace("next.toml", "runcap.toml")
 
     def is_paused_by_this_cap(self):
-        pauses = self.ask("SELECT terms FROM pauses WHERE scope = 'limit:month'")
+        pauses = self.ask("SELECT fingerprint FROM pauses WHERE scope = 'limit:month'")
         return any(Decimal(usd) == self.cap for (terms,) in pauses for usd in terms.split()[1:2])
 
     def start_worker(self):

@@ -9,9 +9,9 @@ from runcap._errors import Stopped
 from runcap._money import dollars
 from runcap._settings import Settings
 from runcap._status import Reason
-from runcap.alerts import _courier, _stops, _totals, _webhook
+from runcap.alerts import _sender, _stops, _totals, _webhook
 from runcap.alerts._alert import Alert, Kind, describe, details, log, raise_alert
-from runcap.alerts._courier import flush
+from runcap.alerts._sender import flush
 from runcap.alerts._webhook import fields_of, host_of
 from runcap.store import HOUR, AlertRow, RunRow, Settled, Store
 
@@ -82,7 +82,7 @@ def _raise(store: Store, settings: Settings, due: Iterable[Alert], run_id: str |
     try:
         for alert in due:
             raise_alert(store, settings, alert, run_id, labels)
-        _courier.wake(store.database, settings.webhooks, only_if_due=True)
+        _sender.wake(store.database, settings.webhooks, only_if_due=True)
     except Exception as error:
         # A store that is down is reported by the next call, which it refuses.
         level = logging.INFO if isinstance(error, Stopped) else logging.WARNING

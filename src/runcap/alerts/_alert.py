@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from runcap._money import to_usd
 from runcap._settings import Settings
 from runcap._text import printable
-from runcap.alerts import _courier
+from runcap.alerts import _sender
 from runcap.alerts._webhook import fields_of, wording
 from runcap.store import POSTS_PER_HOUR, RunRow, Store, digest, record_alert
 
@@ -93,4 +93,4 @@ def raise_alert(store: Store, settings: Settings, alert: Alert, run_id: str | No
     if new and (log.hasHandlers() or alert.kind not in _TOLD_TO_THE_CALLER):
         level = logging.WARNING if new.place <= POSTS_PER_HOUR else logging.INFO
         log.log(level, "Alert (%s): %s", new.kind, wording(new), extra={"alert": fields_of(new)})
-    _courier.wake(store.database, settings.webhooks)
+    _sender.wake(store.database, settings.webhooks)

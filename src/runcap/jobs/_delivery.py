@@ -6,7 +6,7 @@ was claimed, so any worker may enqueue it, any number of times. Three things tha
 - It recovers a dead worker's workflows only for an executor of the same id. Ours are named by their
   leases, so whoever sees a lease end enqueues that worker's deliveries again.
 - It ties workflows to a hash of the code. Ours is pinned, since a delivery has no steps to replay.
-- It can time a workflow out only between steps, so it is given no timeouts. See `_slot`.
+- It can time a workflow out only between steps, so it is given no timeouts. See `_process`.
 """
 
 import os

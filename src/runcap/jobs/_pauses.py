@@ -22,7 +22,7 @@ _BLOCKED = "blocked"
 _CLEAR = ""
 
 
-class _Standing:
+class _Obstacles:
     """How limits, latches and breakers stand now."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
@@ -30,7 +30,7 @@ class _Standing:
         self._blocked |= {f"breaker:{breaker.name}" for breaker in store.breakers.open()}
         self._allowances = store.ledger.allowances(settings.limits)
 
-    def terms(self, scope: str) -> str:
+    def fingerprint(self, scope: str) -> str:
         if scope in self._blocked:
             return _BLOCKED
         sizes = {
@@ -59,8 +59,10 @@ def _is_nearly_used(allowance: Allowance) -> bool:
 
 
 def for_run(store: Store, settings: Settings, job: JobRow, run: RunRow) -> Pause:
-    standing, scope = _Standing(store, settings), run.scope or ""
-    return Pause(scope, job.agent, standing.terms(scope), int(standing.is_spent(scope)), run.message or "")
+    obstacles, scope = _Obstacles(store, settings), run.scope or ""
+    return Pause(
+        scope, job.agent, obstacles.fingerprint(scope), int(obstacles.is_spent(scope)), run.message or ""
+    )
 
 
 def for_worker(job: JobRow, message: str) -> Pause:
@@ -72,7 +74,7 @@ def worker_scope(owner: str | None) -> str:
 
 
 def binding(pauses: Iterable[Pause], job: JobRow) -> Pause | None:
-    """The pause that this job need not try its luck against."""
+    """The pause that already blocks this job, if any."""
     labels = json.loads(job.labels)
     for pause in pauses:
         if pause.binds_others and pause.agent == job.agent:
@@ -87,14 +89,16 @@ def lift_those_over(store: Store, settings: Settings, keep: str | None) -> Seque
     """Returns the pauses that remain. The scope `keep` is not tried again."""
     if not (pauses := store.jobs.pauses()):
         return []
-    standing, now = _Standing(store, settings), store.database.now()
+    obstacles, now = _Obstacles(store, settings), store.database.now()
     workers = set(map(worker_scope, store.jobs.living_owners()))
 
     def lasts(pause: Pause) -> bool:
         if pause.scope in workers:
             return pause.scope == keep or now < pause.time + WORKER_SECONDS
-        terms = standing.terms(pause.scope)
-        return terms == _BLOCKED or (terms == pause.terms != _CLEAR and now < pause.time + LIMIT_SECONDS)
+        fingerprint = obstacles.fingerprint(pause.scope)
+        return fingerprint == _BLOCKED or (
+            fingerprint == pause.fingerprint != _CLEAR and now < pause.time + LIMIT_SECONDS
+        )
 
     remaining = []
     for pause in pauses:

@@ -1,4 +1,4 @@
-"""The inside of a slot: a process that runs one job after another for its worker."""
+"""The code inside a job process, which runs one job after another for its worker."""
 
 import asyncio
 import atexit
@@ -21,7 +21,7 @@ from runcap._io import ASYNC
 from runcap._status import Reason
 from runcap._text import log_to_stderr, storable
 from runcap.agent import Agent, adapted, load_agent, resumed_events, started_events
-from runcap.jobs._fate import Kind, Report, may_go_on, run_of
+from runcap.jobs._outcome import Kind, Report, may_go_on, run_of
 from runcap.jobs._submit import check_time_limit
 from runcap.store import JobRow, RunRow, open_store
 
@@ -47,7 +47,7 @@ def serve(worker: Connection, environment: dict[str, str]) -> None:
     runner = _Runner(worker)
     signal.signal(signal.SIGTERM, lambda *_: runner.leave())
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # see `_slot.warm_up`
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # see `_process.warm_up`
     threading.Thread(target=runner.listen, name="runcap-worker", daemon=True).start()
     # One loop for all its jobs, since an agent's async client is tied to the first that it meets.
     asyncio.new_event_loop().run_until_complete(runner.work())
@@ -61,7 +61,7 @@ class _Runner:
         self._worker = worker
         self._orders: queue.SimpleQueue[JobRow | None] = queue.SimpleQueue()
         self._leave_by = math.inf
-        self._is_soiled = False
+        self._must_exit = False
 
     def listen(self) -> None:
         try:
@@ -79,7 +79,7 @@ class _Runner:
         self._orders.put(None)
 
     async def work(self) -> None:
-        while not self._is_soiled and (job := await asyncio.to_thread(self._orders.get)):
+        while not self._must_exit and (job := await asyncio.to_thread(self._orders.get)):
             # A tool may change the working folder, where the project's limits and agents are found.
             with chdir(os.curdir):
                 report = await self._run(job)
@@ -87,9 +87,9 @@ class _Runner:
             self._worker.send(report)
             _await_store()
             abandoned = any(thread.name == "runcap-tool" for thread in threading.enumerate())
-            self._is_soiled |= abandoned or report.kind != Kind.RAN or self._leave_by < math.inf
+            self._must_exit |= abandoned or report.kind != Kind.RAN or self._leave_by < math.inf
             sys.stdout.flush()
-            self._worker.send(not self._is_soiled)
+            self._worker.send(not self._must_exit)
 
     async def _run(self, job: JobRow) -> Report:
         try:
@@ -110,7 +110,7 @@ class _Runner:
         except AlreadyRunning:
             return Report(Kind.RAN)
         except Stopped as stop:
-            self._is_soiled = True
+            self._must_exit = True
             return Report(Kind.RAN, stop.message, stop.reason)
 
     async def _start_or_resume(self, job: JobRow, agent: Agent, limits: dict[str, Any]) -> Report:
@@ -158,7 +158,7 @@ class _Runner:
             async for event in events:
                 if result := event.result:
                     # Any of these may leave a tool running, or a run that the store thinks is ours.
-                    self._is_soiled |= result.reason in (Reason.SECONDS, Reason.CANCELLED, Reason.STORE)
+                    self._must_exit |= result.reason in (Reason.SECONDS, Reason.CANCELLED, Reason.STORE)
                     return Report(Kind.RAN, result.message, result.reason)
                 tools_out += {"tool_call": 1, "tool_result": -1}.get(event.kind, 0)
                 is_all_saved = event.kind in ("spend", "tool_result") and not tools_out

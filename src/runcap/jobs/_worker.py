@@ -1,4 +1,4 @@
-"""A worker: takes deliveries, runs each job in a slot, and keeps the queue moving for everyone."""
+"""A worker: takes deliveries, runs each job in a process, and keeps the queue moving for everyone."""
 
 import os
 import threading
@@ -13,8 +13,8 @@ from runcap._errors import RuncapError, Stopped, UsageError, import_extra
 from runcap._settings import load_settings
 from runcap._text import counted
 from runcap.jobs import _pauses
-from runcap.jobs._fate import Fate, Kind, Report
-from runcap.jobs._slot import Slot, warm_up
+from runcap.jobs._outcome import JobOutcome, Kind, Report
+from runcap.jobs._process import JobProcess, warm_up
 from runcap.store import JobRow, JobState, Pause, is_postgres, open_store, store_location, unusable
 
 T = TypeVar("T")
@@ -37,8 +37,8 @@ class Worker:
         self._settings = load_settings()
         self._store = self._patiently(open_store)
         self._room = threading.Semaphore(concurrency)
-        self._idle: list[Slot] = []
-        self._attending: set[threading.Thread] = set()
+        self._idle: list[JobProcess] = []
+        self._supervisors: set[threading.Thread] = set()
         self._is_asked_to_stop = False
         self._stopping = threading.Event()
         self._closed = threading.Event()
@@ -98,9 +98,9 @@ class Worker:
     def _hand_back(self) -> None:
         self._stopping.set()
         give_up = time.monotonic() + _STOP_SECONDS
-        for slot in list(self._idle):
-            slot.dismiss()
-        while self._attending and time.monotonic() < give_up:
+        for process in list(self._idle):
+            process.dismiss()
+        while self._supervisors and time.monotonic() < give_up:
             time.sleep(_NAP_SECONDS)
         while self._idle:
             self._idle.pop().close(hurry=True)
@@ -111,15 +111,15 @@ class Worker:
             return
         self._room.acquire()
         try:
-            slot = self._free_slot()  # before the claim, since the first one takes seconds
+            process = self._free_process()  # before the claim, since the first one takes seconds
         except Exception as error:
             self._fail(error)
         else:
             claimed = threading.Event()
-            arguments = slot, job_id, deliveries, claimed
-            attendant = threading.Thread(target=self._attend, args=arguments, daemon=True)
-            self._attending.add(attendant)
-            attendant.start()
+            arguments = process, job_id, deliveries, claimed
+            supervisor = threading.Thread(target=self._supervise, args=arguments, daemon=True)
+            self._supervisors.add(supervisor)
+            supervisor.start()
             claimed.wait(_STOP_SECONDS)  # a delivery that ends with its job still waiting is made again
         while not self._closed.is_set():
             if self._is_asked_to_stop:
@@ -128,24 +128,24 @@ class Worker:
                 self._room.release()
                 return
 
-    def _attend(self, slot: Slot, job_id: str, deliveries: int, claimed: threading.Event) -> None:
+    def _supervise(self, process: JobProcess, job_id: str, deliveries: int, claimed: threading.Event) -> None:
         try:
             job = self._persist(lambda: self._claim(job_id, deliveries))
             claimed.set()
             if job:
-                report = slot.run(self._store, job, self._stopping)
-                if not slot.is_ready:
-                    slot.close(hurry=self._stopping.is_set())
+                report = process.run(self._store, job, self._stopping)
+                if not process.is_ready:
+                    process.close(hurry=self._stopping.is_set())
                 self._persist(lambda: self._settle(job, report))
         except BaseException as error:
             self._fail(error)  # the job is taken over when our lease ends
         finally:
-            if slot.is_ready and not self._stopping.is_set():
-                self._idle.append(slot)
+            if process.is_ready and not self._stopping.is_set():
+                self._idle.append(process)
             else:
-                slot.close(hurry=True)
+                process.close(hurry=True)
             self._room.release()
-            self._attending.discard(threading.current_thread())
+            self._supervisors.discard(threading.current_thread())
 
     def _claim(self, job_id: str, deliveries: int) -> JobRow | None:
         if self._is_asked_to_stop:
@@ -157,15 +157,15 @@ class Worker:
             return None
         return job
 
-    def _free_slot(self) -> Slot:
+    def _free_process(self) -> JobProcess:
         with suppress(IndexError):
-            while not (slot := self._idle.pop()).is_ready:
-                slot.close(hurry=True)
-            return slot
-        return Slot()
+            while not (process := self._idle.pop()).is_ready:
+                process.close(hurry=True)
+            return process
+        return JobProcess()
 
     def _settle(self, job: JobRow, report: Report) -> None:
-        if news := Fate(self._store, self._settings, job).settle(report):
+        if news := JobOutcome(self._store, self._settings, job).settle(report):
             self._say(news)
 
     def _persist(self, work: Callable[[], T]) -> T | None:

@@ -84,7 +84,7 @@ class JobRow(NamedTuple):
 class Pause(NamedTuple):
     scope: str
     agent: str
-    terms: str
+    fingerprint: str
     """How its limit or breaker stood. When that changes, its jobs go on."""
     binds_others: int
     """Whether the agent's other jobs under that scope wait too, without trying."""

@@ -117,7 +117,8 @@ _SECOND: list[Step] = [
     """
     ALTER TABLE runs ADD COLUMN overdraft_nanos BIGINT NOT NULL DEFAULT 0;
     ALTER TABLE calls ADD COLUMN expected_nanos BIGINT NOT NULL DEFAULT 0;
-    ALTER TABLE calls ADD COLUMN request_id TEXT
+    ALTER TABLE calls ADD COLUMN request_id TEXT;
+    ALTER TABLE pauses RENAME COLUMN terms TO fingerprint
     """,
 ]
 

@@ -60,7 +60,7 @@ def _is_held_up(run: RunRow) -> bool:
     return (run.scope or "").startswith(("limit:", "breaker:")) and not _was_called_off(run)
 
 
-class Fate:
+class JobOutcome:
     """Ends one claim. Safe to repeat, and to race: the ledger takes one answer."""
 
     def __init__(self, store: Store, settings: Settings, job: JobRow) -> None:

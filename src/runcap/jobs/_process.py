@@ -1,4 +1,4 @@
-"""The outside of a slot. A thread cannot be killed, so jobs run in processes that can.
+"""A job process, as its worker sees it. A thread cannot be killed, so jobs run in processes that can.
 
 A run keeps its own time limit. This is for whatever keeps it from doing so: an async tool that blocks
 its loop, C code that never returns, a `check` or `commit` that hangs. And a job that crashes its
@@ -18,7 +18,7 @@ from typing import Any
 
 from runcap._errors import Stopped
 from runcap.jobs import _runner
-from runcap.jobs._fate import Kind, Report, run_of
+from runcap.jobs._outcome import Kind, Report, run_of
 from runcap.store import JobRow, Store
 
 OVERDUE_SECONDS = 1.5
@@ -37,9 +37,9 @@ _PRELOADED = [_runner.__name__, "anthropic", "openai", "genai_prices.data", "run
 
 
 def warm_up() -> None:
-    """systemd sends SIGTERM to every process of a service, and a slot whose server is gone counts as dead.
+    """systemd sends SIGTERM to every process of a service, and a fork counts as dead once its server is.
 
-    So the server inherits a mask that blocks it. It still ends once the worker and its slots have.
+    So the server inherits a mask that blocks it. It still ends once the worker and its job processes have.
     """
     if _FORKS:
         from multiprocessing import forkserver, resource_tracker
@@ -54,7 +54,7 @@ def warm_up() -> None:
 
 
 class _Lost(Exception):
-    """The slot is dead, or is to be killed."""
+    """The job process is dead, or is to be killed."""
 
     def __init__(self, report: Report | None = None) -> None:
         self.report = report
@@ -91,7 +91,7 @@ class _Clock:
         return run.limit_seconds - run.seconds_used(self._store.database.now())
 
 
-class Slot:
+class JobProcess:
     def __init__(self) -> None:
         warm_up()
         self._pipe, theirs = _processes.Pipe()

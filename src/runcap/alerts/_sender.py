@@ -28,7 +28,7 @@ LOOK_SECONDS = 60
 """How often a process that makes calls looks for what others left."""
 
 
-class Courier:
+class WebhookSender:
     """Posts one store's alerts to one webhook, so that a webhook that hangs holds up no other."""
 
     def __init__(self, database: Database, url: str) -> None:
@@ -103,34 +103,34 @@ class Courier:
         resolve_delivery(self._database, claimed, failure.why, wait)
 
 
-_couriers: dict[tuple[Database, str], Courier] = {}
+_senders: dict[tuple[Database, str], WebhookSender] = {}
 
 
 def wake(database: Database, urls: Sequence[str], *, only_if_due: bool = False) -> None:
     for url in urls:
-        courier = _couriers.get((database, url))
-        if courier is None:
+        sender = _senders.get((database, url))
+        if sender is None:
             _flush_when_a_worker_ends()
-            courier = _couriers.setdefault((database, url), Courier(database, url))
-        if not only_if_due or time.monotonic() >= courier.look_at:
-            courier.wake()
+            sender = _senders.setdefault((database, url), WebhookSender(database, url))
+        if not only_if_due or time.monotonic() >= sender.look_at:
+            sender.wake()
 
 
 def flush() -> None:
     """Give what is due a bounded time to go out."""
     until = time.monotonic() + EXIT_SECONDS
-    for courier in list(_couriers.values()):
-        courier.wait(until)
+    for sender in list(_senders.values()):
+        sender.wait(until)
 
 
 def _flush_and_forget() -> None:
     flush()
-    _couriers.clear()  # so that a worker which also runs `atexit` waits only once
+    _senders.clear()  # so that a worker which also runs `atexit` waits only once
 
 
 def _flush_when_a_worker_ends() -> None:
     """A child of `multiprocessing` leaves through `os._exit`, past `atexit`."""
-    if not _couriers and "multiprocessing" in sys.modules:
+    if not _senders and "multiprocessing" in sys.modules:
         from multiprocessing import parent_process, util
 
         if parent_process():
@@ -139,4 +139,4 @@ def _flush_when_a_worker_ends() -> None:
 
 atexit.register(_flush_and_forget)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_couriers.clear)  # their threads stayed with the parent
+    os.register_at_fork(after_in_child=_senders.clear)  # their threads stayed with the parent
