@@ -10,6 +10,7 @@ from runcap.store import close_stores
 from runcap.testing import FakeProvider
 
 NOWHERE = "http://127.0.0.1:9"
+PROVIDER_VARIABLES = ("ANTHROPIC_", "OPENAI_", "AWS_", "AZURE_", "GOOGLE_", "GEMINI_", "GROQ_", "MISTRAL_")
 
 
 def pytest_addoption(parser):
@@ -60,10 +61,16 @@ def each_store(request):
 @pytest.fixture(autouse=True)
 def isolated(request, tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "OPENAI_")) or name == "RUNCAP_CONFIG":
+        if name.startswith(PROVIDER_VARIABLES) or name == "RUNCAP_CONFIG":
             monkeypatch.delenv(name)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", NOWHERE)
     monkeypatch.setenv("OPENAI_BASE_URL", f"{NOWHERE}/v1")
+    for name in ("AWS_ENDPOINT_URL", "GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL", "GROQ_BASE_URL"):
+        monkeypatch.setenv(name, NOWHERE)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / "no-credentials"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     everywhere = request.config.getoption("--postgres")

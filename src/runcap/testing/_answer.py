@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from runcap.testing._cache import BYTES_PER_TOKEN
 from runcap.testing._record import Request
 from runcap.testing._script import Reply
+from runcap.testing._tokens import BYTES_PER_TOKEN
 
 CLOSING_TEXT = "I had to stop here. This answer uses what I found so far, and the rest is missing."
 MAX_OUTPUT_TOKENS = 128_000
@@ -41,8 +41,15 @@ class Answer:
 
     def pieces(self, text: str) -> Iterator[str]:
         """About ten, so that a fault has a middle to strike in and a client has few events to parse."""
-        size = self.piece_chars or min(max(len(text) // 10, 2), 256)
-        return (text[start : start + size] for start in range(0, len(text), size))
+        starts = self._starts(text)
+        return (text[start : start + starts.step] for start in starts)
+
+    @property
+    def tokens_per_piece(self) -> float:
+        return self.output_tokens / max(sum(len(self._starts(part.text)) for part in self.parts), 1)
+
+    def _starts(self, text: str) -> range:
+        return range(0, len(text), self.piece_chars or min(max(len(text) // 10, 2), 256))
 
 
 def fit(reply: Reply, request: Request) -> Answer:

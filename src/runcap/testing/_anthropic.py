@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from runcap.testing._answer import Answer, Part
 from runcap.testing._anthropic_history import Prefix, read_results, read_turns
-from runcap.testing._api import Event, Prompt, Rejected, new_id, read_cap, text_of
+from runcap.testing._api import Event, Prompt, Rejected, new_id, read_cap, reject_fields, text_of
 from runcap.testing._rates import TIER_FACTORS, US_ONLY_FACTOR, Charge, Tokens
 from runcap.testing._record import Json, Request
 from runcap.testing._script import NO_MONEY
@@ -26,6 +26,11 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+_NOT_FOR_COUNTING = (
+    "max_tokens stream metadata temperature top_p top_k stop_sequences service_tier inference_geo "
+    "container thread mcp_servers"
+)
+_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution")
 _USAGE_ONLY_AT_START = ("cache_creation", "service_tier", "speed", "inference_geo")
 _USAGE_ONLY_AT_END = ("iterations", "server_tool_use", "output_tokens_details", "cost")
 
@@ -66,6 +71,16 @@ class Messages:
                 "The conversation must end with a user message."
             )
         return Prompt(body, prefix.chain, history, thread.tokens, {"prefix": prefix})
+
+    def count(self, body: Json, tokens: int) -> int:
+        reject_fields(body, _NOT_FOR_COUNTING)
+        if any((tool.get("type") or "").startswith(_SERVER_TOOLS) for tool in body.get("tools") or ()):
+            raise Rejected("tools: server tools are not supported in token counting.")
+        for turn in read_turns(body["messages"]):
+            sources = (block["source"] for block in turn.blocks if block["type"] in ("image", "document"))
+            if any(source["type"] in ("url", "file") for source in sources):
+                raise Rejected(f"{turn.where}: URL and file sources are not supported in token counting.")
+        return tokens
 
     def _thread(self, body: Json) -> _Thread:
         asked = body.get("thread") or {}

@@ -11,6 +11,9 @@ from runcap.testing._cache import Chain
 from runcap.testing._rates import Charge, Tokens
 from runcap.testing._record import Json, Request
 
+KEY = "fake-key"
+"""Every dummy key, and the secret that AWS signatures are checked with."""
+
 
 class Rejected(Exception):
     """A request that the real provider would refuse, unbilled."""
@@ -56,6 +59,9 @@ class Api(Protocol):
     def read(self, request: Request) -> Prompt:
         """Check the request, and fill in what its record says about the conversation."""
 
+    def count(self, body: Json, tokens: int) -> int:
+        """Check a request to the counting endpoint, and add to its `tokens` what the server holds."""
+
     def reply(self, prompt: Prompt, answer: Answer, tokens: Tokens) -> Json: ...
 
     def charge(self, reply: Json) -> Charge:
@@ -97,6 +103,12 @@ def read_cap(body: Json, name: str, least: int) -> int | None:
     if cap is None or (type(cap) is int and cap >= least):
         return cap
     raise Rejected(f"{name}: expected an integer >= {least}, got {cap!r}.", code="integer_below_min_value")
+
+
+def reject_fields(body: Json, names: str) -> None:
+    for name in names.split():
+        if name in body:
+            raise Rejected(f"{name}: Extra inputs are not permitted", code="unknown_parameter")
 
 
 def merge(base: Json, added: Mapping[str, Any]) -> Json:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from runcap.testing._rates import Tokens
+from runcap.testing._tokens import BYTES_PER_TOKEN
 
-BYTES_PER_TOKEN = 4
 MIN_CACHED_TOKENS = 1024
 _NEVER_CACHED_TOKENS = 3
 """Providers end a prompt with a few tokens of their own, after the last mark."""
@@ -66,12 +66,12 @@ class Cache:
     def __init__(self) -> None:
         self._entries: dict[bytes, tuple[Entry, float]] = {}
 
-    def split(self, chain: Chain, total: int) -> tuple[Tokens, list[Entry]]:
+    def split(self, chain: Chain, total: int, miss: bool) -> tuple[Tokens, list[Entry]]:
         """Divide `total` input tokens into read, written and plain. The entries are for `keep`."""
         links, most = chain.links, max(total - _NEVER_CACHED_TOKENS, 0)
         marks = [(index, link.lifetime) for index, link in enumerate(links) if link.lifetime]
         hit, entries, now = -1, [], time.monotonic()
-        for index in range(marks[-1][0] if marks else 0, 0, -1):
+        for index in range(marks[-1][0] if marks and not miss else 0, 0, -1):
             found = self._entries.get(links[index].digest)
             if found and found[1] > now:
                 hit, entries = index, [found[0]]

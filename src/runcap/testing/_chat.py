@@ -32,6 +32,9 @@ class Chat(OpenAIApi):
         request.last_user_text = last_user_text(history)
         return Prompt(body, cache_chain(body, history), history, notes={"n": read_cap(body, "n", 1) or 1})
 
+    def count(self, body: Json, tokens: int) -> int:
+        raise Rejected("Chat Completions has no counting endpoint.", 404)
+
     def reply(self, prompt: Prompt, answer: Answer, tokens: Tokens) -> Json:
         count = prompt.notes["n"]
         return {

@@ -5,9 +5,10 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Self
 
 from runcap import UsageError
+from runcap.testing._api import KEY
 from runcap.testing._rates import PriceList, Prices
 from runcap.testing._record import Request
-from runcap.testing._script import Script, player
+from runcap.testing._script import Counting, Player, Script
 from runcap.testing._server import Server
 from runcap.testing._service import POLL_SECONDS, Service
 
@@ -15,14 +16,14 @@ if TYPE_CHECKING:
     from anthropic import Anthropic, AsyncAnthropic
     from openai import AsyncOpenAI, OpenAI
 
-_KEY = "fake-key"
-
 
 class FakeProvider:
     """A scripted stand-in for Anthropic and OpenAI on loopback, which keeps its own bill.
 
     `script` is one item, a list of them (played in order, the last repeating) or a function of the
     `Request`. `prices` maps a model to its input and output price in USD per million tokens.
+    `tokens_per_second` is the speed at which streams are written. With `close_lag`, the model stops
+    writing that many seconds after a stream is closed; without it, the whole reply is billed.
     """
 
     def __init__(
@@ -32,9 +33,21 @@ class FakeProvider:
         prices: Prices | None = None,
         caching: bool = True,
         gzip: bool = False,
+        tokens_per_second: float | None = None,
+        close_lag: float | None = None,
     ) -> None:
-        self._script = script
-        self._service = Service(script, PriceList(prices or {}), caching=caching, gzip=gzip)
+        if tokens_per_second is not None and not tokens_per_second > 0:
+            raise UsageError(f"tokens_per_second must be more than 0; got {tokens_per_second!r}.")
+        if close_lag is not None and not (tokens_per_second and close_lag >= 0):
+            raise UsageError("close_lag must be 0 or more seconds, and needs tokens_per_second to bill by.")
+        self._service = Service(
+            script,
+            PriceList(prices or {}),
+            caching=caching,
+            gzip=gzip,
+            tokens_per_second=tokens_per_second,
+            close_lag=close_lag,
+        )
         self._server: Server | None = None
         self._url: str | None = None
 
@@ -62,12 +75,21 @@ class FakeProvider:
     @property
     def script(self) -> Script:
         """Assign to it to play another script, from its start."""
-        return self._script
+        return self._service.player.script
 
     @script.setter
     def script(self, script: Script) -> None:
-        self._service.play = player(script)
-        self._script = script
+        self._service.player = Player(script)
+
+    @property
+    def counting(self) -> Counting:
+        """What the counting endpoints answer: a share of the true count, a `Fault`, or a function of the
+        `Request` that returns either. Assign to it."""
+        return self._service.counting
+
+    @counting.setter
+    def counting(self, counting: Counting) -> None:
+        self._service.counting = counting
 
     @property
     def url(self) -> str:
@@ -81,19 +103,31 @@ class FakeProvider:
         """Variables that point a child process's SDKs here."""
         return {
             "ANTHROPIC_BASE_URL": self.url,
-            "ANTHROPIC_API_KEY": _KEY,
+            "ANTHROPIC_API_KEY": KEY,
             "OPENAI_BASE_URL": f"{self.url}/v1",
-            "OPENAI_API_KEY": _KEY,
+            "OPENAI_API_KEY": KEY,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": KEY,
+            "AWS_REGION": "us-east-1",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
         }
 
     @property
     def requests(self) -> list[Request]:
-        """Every HTTP request so far, oldest first."""
+        """Every HTTP request so far, oldest first, except the token counts that runcap itself asked for."""
+        if self._server and self._service.close_lag is not None:
+            self._server.catch_up()
         return list(self._service.requests)
 
     @property
+    def counts(self) -> list[Request]:
+        """Every request to a counting endpoint so far, oldest first."""
+        return list(self._service.counts)
+
+    @property
     def bill(self) -> Decimal:
-        """In dollars, exact. A request is billed when it arrives."""
+        """In dollars, exact. A request is billed when it arrives; under `close_lag`, a close lowers that."""
         return sum((request.usd for request in self.requests), Decimal(0))
 
     def wait_for_requests(self, count: int, timeout: float = 30) -> None:
@@ -127,4 +161,4 @@ class FakeProvider:
         return openai.AsyncOpenAI(**self._options("/v1", options))
 
     def _options(self, path: str, options: dict[str, Any]) -> dict[str, Any]:
-        return {"base_url": self.url + path, "api_key": _KEY, **options}
+        return {"base_url": self.url + path, "api_key": KEY, **options}

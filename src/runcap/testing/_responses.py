@@ -5,13 +5,27 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from runcap.testing._answer import Answer, Part
-from runcap.testing._api import Event, Prompt, Rejected, new_id, parse_arguments, read_cap, text_of
-from runcap.testing._cache import BYTES_PER_TOKEN, digest, encode
+from runcap.testing._api import (
+    Event,
+    Prompt,
+    Rejected,
+    new_id,
+    parse_arguments,
+    read_cap,
+    reject_fields,
+    text_of,
+)
+from runcap.testing._cache import digest, encode
 from runcap.testing._openai import OpenAIApi, cache_chain, last_user_text, read_charge, served_tier
 from runcap.testing._rates import Charge, Tokens
 from runcap.testing._record import Json, Request, ToolResult
+from runcap.testing._tokens import BYTES_PER_TOKEN
 
 MIN_OUTPUT_CAP = 16
+_NOT_FOR_COUNTING = (
+    "max_output_tokens stream stream_options store include metadata temperature top_p service_tier "
+    "background max_tool_calls prompt_cache_key user"
+)
 _STATUSES = ("completed", "failed", "cancelled", "queued", "in_progress")
 """Any other stop reason is the reason of an `incomplete` response."""
 _CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
@@ -54,12 +68,16 @@ class Responses(OpenAIApi):
         request.last_user_text = last_user_text(history)
         return Prompt(body, cache_chain(body, history), history, held_tokens, {"tools": tools})
 
+    def count(self, body: Json, tokens: int) -> int:
+        reject_fields(body, _NOT_FOR_COUNTING)
+        return tokens + self._history(body)[1]
+
     def _history(self, body: Json) -> tuple[list[Json], int]:
         previous, given = body.get("previous_response_id"), body.get("input") or []
         if previous and previous not in self._stored:
             message = f"Previous response with id '{previous}' not found."
             raise Rejected(message, code="previous_response_not_found")
-        held, held_tokens = self._stored[previous] if previous else ([], 0)
+        held, held_tokens = self._stored.get(previous or _conversation(body), ([], 0))
         history = list(held)
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
             if item.get("type") == "item_reference":
@@ -78,6 +96,8 @@ class Responses(OpenAIApi):
             head_tokens = prompt.chain.links[1].size // BYTES_PER_TOKEN
             carried_tokens = max(tokens.input - head_tokens, 0) + tokens.output
             self._stored[response_id] = (prompt.history + output, carried_tokens)
+            if conversation := _conversation(body):
+                self._stored[conversation] = self._stored[response_id]
             self._items.update((item["id"], item) for item in output)
         stop = answer.stop_reason or ("max_output_tokens" if answer.truncated else "completed")
         return {
@@ -104,6 +124,11 @@ class Responses(OpenAIApi):
 
     def error_event(self, error: Json) -> Event:
         return Event("error", {"type": "error", **error})
+
+
+def _conversation(body: Json) -> str:
+    given = body.get("conversation") or ""
+    return given if isinstance(given, str) else str(given["id"])
 
 
 def _usage(answer: Answer, tokens: Tokens) -> Json:

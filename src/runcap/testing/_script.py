@@ -1,5 +1,6 @@
 """What a test tells the fake model to do."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol, Self
@@ -51,6 +52,8 @@ class Reply:
     """If false the reply has no `usage`. It is billed all the same."""
     ignore_tool_choice: bool = False
     """Make the tool calls even when the request forbids tools."""
+    cache_miss: bool = False
+    """Nothing is read from the prompt cache, so the whole prompt is written to it again."""
 
     def __post_init__(self) -> None:
         calls = self.tool_calls
@@ -184,13 +187,30 @@ Item = Answerable | Fault
 Script = Item | Sequence[Item] | Callable[[Request], Item | Awaitable[Item]]
 
 
-def player(script: Script) -> Callable[[Request], Item | Awaitable[Item]]:
-    """Any script as a function. A list is played in order, and its last item repeats."""
-    if callable(script):
-        return script
-    listed = list(script) if isinstance(script, Sequence) and not isinstance(script, str) else [script]
-    items = [item if isinstance(item, Fault) else as_reply(item) for item in listed]
-    if not items:
-        raise UsageError('A script needs at least one item, such as ["Done."].')
-    remaining = iter(items)
-    return lambda _request: next(remaining, items[-1])
+Counting = float | Fault | Callable[[Request], float | Fault]
+
+
+class Player:
+    """Plays any script. A list is played in order, and its last item repeats."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self._items: deque[Reply | Fault] = deque()
+        if not callable(script):
+            listed = script if isinstance(script, Sequence) and not isinstance(script, str) else [script]
+            self._items.extend(item if isinstance(item, Fault) else as_reply(item) for item in listed)
+            if not self._items:
+                raise UsageError('A script needs at least one item, such as ["Done."].')
+
+    def play(self, request: Request) -> Item | Awaitable[Item]:
+        if callable(self.script):
+            return self.script(request)
+        return self._items.popleft() if len(self._items) > 1 else self._items[0]
+
+    @property
+    def next_input_tokens(self) -> int | None:
+        """The input that the next item will claim. A function cannot be asked without playing it."""
+        if not self._items:
+            return None
+        item = self._items[0]
+        return (item.reply if isinstance(item, Fault) else item).input_tokens

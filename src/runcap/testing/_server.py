@@ -27,6 +27,11 @@ class Server:
         self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join(_STOP_SECONDS)
 
+    def catch_up(self) -> None:
+        """Return once the server has dealt with every connection that its client has already closed."""
+        if threading.current_thread() is not self._thread:
+            asyncio.run_coroutine_threadsafe(_take_turns(), self._loop).result(_STOP_SECONDS)
+
     def _run(self) -> None:
         # The runner cancels every task that is left, so no fault can hold up the end.
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -43,3 +48,9 @@ class Server:
                 if connection.transport:
                     connection.transport.abort()
             await asyncio.sleep(0)
+
+
+async def _take_turns() -> None:
+    """A close takes a few turns of the loop to reach the handler that it cancels."""
+    for _ in range(8):
+        await asyncio.sleep(0)

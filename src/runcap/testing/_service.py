@@ -6,6 +6,7 @@ All of this runs on the server's one thread, so nothing here needs a lock.
 import asyncio
 import inspect
 import json
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,22 +17,40 @@ from aiohttp import web
 from runcap.testing._answer import endless, fit
 from runcap.testing._anthropic import Messages
 from runcap.testing._api import Api, Prompt, Rejected, merge
-from runcap.testing._cache import BYTES_PER_TOKEN, Cache
+from runcap.testing._cache import Cache
 from runcap.testing._chat import Chat
-from runcap.testing._delivery import Delivery
+from runcap.testing._delivery import Delivery, Pace
 from runcap.testing._rates import Charge, PriceList, Tokens
 from runcap.testing._record import Request
 from runcap.testing._responses import Responses
-from runcap.testing._script import Fault, Gate, Reply, Script, as_reply, player
+from runcap.testing._script import Counting, Fault, Gate, Player, Reply, Script, as_reply
 from runcap.testing._side_endpoints import FreeEndpoints, embeddings
+from runcap.testing._sigv4 import check_signature
+from runcap.testing._tokens import count_tokens
 
 MAX_BODY_BYTES = 200 * 2**20
 POLL_SECONDS = 0.002
+_COUNTING_ROUTES = {"messages/count_tokens": "messages", "responses/input_tokens": "responses"}
+_RUNCAPS_OWN_COUNT = "runcap-count"
+"""In the user agent of a count that runcap asks for, as opposed to the program under test."""
 
 
 class Service:
-    def __init__(self, script: Script, prices: PriceList, *, caching: bool, gzip: bool) -> None:
-        self.play = player(script)
+    def __init__(
+        self,
+        script: Script,
+        prices: PriceList,
+        *,
+        caching: bool,
+        gzip: bool,
+        tokens_per_second: float | None,
+        close_lag: float | None,
+    ) -> None:
+        self.player = Player(script)
+        self.counting: Counting = 1
+        self.counts: list[Request] = []
+        self.close_lag = close_lag
+        self._tokens_per_second = tokens_per_second
         self.requests: list[Request] = []
         self.script_error: BaseException | None = None
         self._prices = prices
@@ -71,7 +90,10 @@ class Service:
     ) -> None:
         data = await _read(http)
         request.size = len(data)
-        tokens = max(len(data) // BYTES_PER_TOKEN, 1)
+        check_signature(request, http.raw_path, data)
+        tokens = count_tokens(data)
+        if http.method == "POST" and route in _COUNTING_ROUTES:
+            return await self._count(self._apis[_COUNTING_ROUTES[route]], data, request, delivery)
         is_paid = http.method == "POST" and (route in self._apis or route == "embeddings")
         if is_paid:
             request.api = api.name if route in self._apis else "openai-embeddings"
@@ -81,7 +103,7 @@ class Service:
             if is_paid and not request.model:
                 raise Rejected("model: Field required")
             if not is_paid:
-                body = self._free.answer(request, route, data, tokens)
+                body = self._free.answer(request, route, data)
             elif route == "embeddings":
                 body = embeddings(request.body, tokens)
                 self._bill(request, Charge(request.body["model"], [Tokens(tokens)]))
@@ -91,6 +113,24 @@ class Service:
             return await self._generate(api, prompt, tokens + prompt.held_tokens, request, delivery)
         self._record(request)
         return await delivery.whole(body)
+
+    async def _count(self, api: Api, data: bytes, request: Request, delivery: Delivery) -> None:
+        self.counts.append(request)
+        with _malformed_is_rejected():
+            self._parse(request, data)
+            tokens = api.count(request.body, count_tokens(data))
+        with self._script_errors_are_kept():
+            outcome = self.counting(request) if callable(self.counting) else self.counting
+            fault, share = (outcome, 1.0) if isinstance(outcome, Fault) else (None, float(outcome))
+        self._record(request)
+        if fault:
+            await self._wait(fault.reply)
+            if fault.kind == "status":
+                return await delivery.fail(api, fault)
+        claimed = self.player.next_input_tokens
+        counted = round((tokens if claimed is None else claimed) * share)
+        body = {"object": "response.input_tokens", "input_tokens": counted}
+        return await delivery.reply(api, body, None, fault, Pace())
 
     def _parse(self, request: Request, data: bytes) -> None:
         body = json.loads(data)
@@ -109,21 +149,23 @@ class Service:
         self, api: Api, prompt: Prompt, total: int, request: Request, delivery: Delivery
     ) -> None:
         with self._script_errors_are_kept():
-            item = self.play(request)
+            item = self.player.play(request)
             item = await item if inspect.isawaitable(item) else item
             fault, scripted = (item, item.reply) if isinstance(item, Fault) else (None, as_reply(item))
         if fault and fault.kind == "status":
             self._record(request)
             await self._wait(scripted)
-            delivery.response.headers.update(fault.headers)
-            message = fault.message or f"The provider answered {fault.http_status}."
-            return await delivery.error(api, fault.http_status, fault.code, message)
+            return await delivery.fail(api, fault)
 
         with self._script_errors_are_kept():
             is_endless = fault and fault.kind == "endless"
             answer = endless(scripted.text, request) if is_endless else fit(scripted, request)
             total = total if scripted.input_tokens is None else scripted.input_tokens
-            tokens, entries = self._cache.split(prompt.chain, total) if self._cache else (Tokens(total), [])
+            tokens, entries = (
+                self._cache.split(prompt.chain, total, scripted.cache_miss)
+                if self._cache
+                else (Tokens(total), [])
+            )
             reply = api.reply(prompt, answer, replace(tokens, output=answer.output_tokens))
             reply = merge(merge(reply, scripted.extra), {"usage": scripted.usage})
             charge = api.charge(reply)
@@ -131,15 +173,23 @@ class Service:
                 del reply["usage"]
             self._bill(request, charge)
         self._record(request)
-        await self._wait(scripted)
-        if self._cache:
-            self._cache.keep(entries)
-        events = api.events(prompt, answer, reply) if request.stream else None
-        return await delivery.reply(api, reply, events, fault, scripted.pace)
+        rate = self._tokens_per_second if request.stream else None
+        try:
+            await self._wait(scripted)
+            if self._cache:
+                self._cache.keep(entries)
+            events = api.events(prompt, answer, reply) if request.stream else None
+            pace = Pace(scripted.pace, answer.tokens_per_piece / rate if rate else 0)
+            return await delivery.reply(api, reply, events, fault, pace)
+        finally:
+            if rate and self.close_lag is not None and not delivery.written:
+                made = rate * (time.monotonic() - request.time + self.close_lag)
+                self._bill(request, _cut_short(charge, made / max(answer.output_tokens, 1)))
 
     def _record(self, request: Request) -> None:
         """Done after billing, so that a test which sees a request also sees what it cost."""
-        self.requests.append(request)
+        if _RUNCAPS_OWN_COUNT not in request.headers.get("user-agent", ""):
+            self.requests.append(request)
 
     def _abandon(self, request: Request) -> None:
         request.abandoned = True
@@ -174,6 +224,11 @@ class Service:
         except BaseException as error:
             self.script_error = self.script_error or error
             raise Rejected(f"The fake provider's script failed: {error!r}") from error
+
+
+def _cut_short(charge: Charge, share: float) -> Charge:
+    calls = [replace(call, output=math.ceil(call.output * min(share, 1))) for call in charge.calls]
+    return replace(charge, calls=calls)
 
 
 async def _read(http: web.BaseRequest) -> bytes:

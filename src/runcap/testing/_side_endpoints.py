@@ -1,4 +1,4 @@
-"""The endpoints that no script drives: models, token counts, files and embeddings."""
+"""The endpoints that no script drives: models, files and embeddings."""
 
 import base64
 import random
@@ -23,13 +23,11 @@ class FreeEndpoints:
         self._models = models
         self._files: dict[str, tuple[str, bytes]] = {}
 
-    def answer(self, request: Request, route: str, data: bytes, tokens: int) -> Json | bytes:
+    def answer(self, request: Request, route: str, data: bytes) -> Json | bytes:
         anthropic = "anthropic-version" in request.headers
         match request.method, *route.split("/"):
-            case ("POST", "messages", "count_tokens"):
-                return {"input_tokens": tokens}
-            case ("POST", "responses", "input_tokens"):
-                return {"object": "response.input_tokens", "input_tokens": tokens}
+            case ("POST", "conversations"):
+                return {"id": new_id("conv_"), "object": "conversation", "created_at": 0, "metadata": {}}
             case ("GET", "models"):
                 return _page([_model(name) for name in self._models])
             case ("GET", "models", name):
