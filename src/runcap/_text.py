@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from runcap._errors import UsageError
 
@@ -54,6 +54,16 @@ def check_labels(labels: Mapping[str, object] | None) -> dict[str, str]:
     }
 
 
+def parse_labels(pairs: Iterable[str] | None, flag: str) -> dict[str, str]:
+    """Labels that are written as NAME=VALUE."""
+    labels = {}
+    for pair in pairs or ():
+        name, _, labels[name] = pair.partition("=")
+        if not labels[name]:  # as from an unset variable, which would lift a filter or a quota
+            raise UsageError(f"{flag} takes NAME=VALUE, as in user=u1; got {pair!r:.80}.")
+    return check_labels(labels)
+
+
 def printable(text: str, keep: str = "") -> str:
     """Spell out whatever a terminal would obey rather than show, but for the characters in `keep`."""
     if text.isprintable():
@@ -85,6 +95,12 @@ def log_to_stderr(form: str, level: int = logging.WARNING, *, tells_stops: bool)
         handler.addFilter(lambda record: getattr(record, "alert", {}).get("kind") not in ("limit", "loop"))
     log.addHandler(handler)
     log.propagate = False  # an agent's own `basicConfig` would print each record again, unescaped
+
+
+def shortened(text: str, chars: int = 48) -> str:
+    """Cut from the middle, since long names often differ only at the end."""
+    tail = chars // 3
+    return text if len(text) <= chars else f"{text[: chars - tail - 3]}...{text[-tail:]}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from support import json_lines
 
 import runcap
 from runcap.cli import main
@@ -24,8 +25,9 @@ def command(capsys, monkeypatch):
         with pytest.raises(SystemExit) as exit:
             main()
         out, err = capsys.readouterr()
+        parse = json_lines if arguments[0] == "runs" else json.loads
         is_json = "--json" in arguments and not exit.value.code
-        return SimpleNamespace(code=exit.value.code, out=out, err=err, json=is_json and json.loads(out))
+        return SimpleNamespace(code=exit.value.code, out=out, err=err, json=is_json and parse(out))
 
     return run
 

@@ -180,6 +180,27 @@ def test_labels_group_and_filter(ask, command):
     assert "nothing in this period has the label 'usr'" in command("report", "--by", "usr").err
 
 
+def test_several_groupings_give_a_line_for_each_combination(provider, ask, command):
+    for user, model in [
+        ("u1", "claude-opus-5-5"),
+        ("u1", "claude-sonnet-5-5"),
+        ("u2", "claude-opus-5-5"),
+    ] * 2:
+        with runcap.cap(labels={"user": user, "a,b": "c"}):
+            ask(model=model)
+
+    rows = list(csv.DictReader(io.StringIO(command("report", "--by", "user,model,day", "--csv").out)))
+    assert sorted((row["user"], row["model"][7:11], row["runs"]) for row in rows) == [
+        ("u1", "opus", "2"),
+        ("u1", "sonn", "2"),
+        ("u2", "opus", "2"),
+    ]
+    assert sum(Decimal(row["usd"]) for row in rows) == provider.bill
+    report = command("report", "--by", "user", "--by", "label:a,b", "--json").json
+    assert [group["group"] for group in report["groups"]] == [["u1", "c"], ["u2", "c"]]
+    assert command("report", "--by", "user,model").out.count("USER  MODEL") == 1
+
+
 @pytest.mark.parametrize("pages", [0, 6])
 def test_suggested_limits_let_the_same_work_finish_and_ignore_a_runaway(provider, configure, command, pages):
     def ordinary(request):

@@ -6,7 +6,7 @@ import typer
 
 from runcap._budget import only
 from runcap._errors import UsageError
-from runcap._text import check_labels
+from runcap._text import parse_labels
 
 Usd = Annotated[str | None, typer.Option("--usd", metavar="DOLLARS", help="The most that it may spend.")]
 Steps = Annotated[str | None, typer.Option("--steps", metavar="N", help="The most answered model calls.")]
@@ -17,6 +17,17 @@ Seconds = Annotated[str | None, typer.Option("--seconds", metavar="N", help="The
 Key = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Names this piece of work.")]
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="A label. May be repeated.")
+]
+LabelFilter = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="NAME=VALUE", help="Only what has this label. May be repeated."),
+]
+Since = Annotated[
+    str,
+    typer.Option("--since", metavar="WHEN", help="A date or time, 7d, 12h, today, yesterday, month or all."),
+]
+Until = Annotated[
+    str | None, typer.Option("--until", metavar="WHEN", help="Likewise; a day is included. By default now.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON: a line per item of a list, or one object.")]
 
@@ -40,9 +51,4 @@ def limits_of(usd: str | None, steps: str | None, tokens: str | None, seconds: s
 
 
 def labels_of(pairs: list[str] | None) -> dict[str, str]:
-    labels = {}
-    for pair in pairs or ():
-        name, _, labels[name] = pair.partition("=")
-        if not labels[name]:  # as from an unset variable, which would lift a filter or a quota
-            raise UsageError(f"--label takes NAME=VALUE, as in --label user=u1; got {pair!r}.")
-    return check_labels(labels)
+    return parse_labels(pairs, "--label")

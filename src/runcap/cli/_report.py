@@ -8,8 +8,8 @@ import typer
 from runcap._errors import UsageError
 from runcap._money import dollars
 from runcap._settings import load_settings
-from runcap._text import counted, printable
-from runcap.cli._options import Json, labels_of
+from runcap._text import counted, printable, shortened
+from runcap.cli._options import Json, LabelFilter, Since, Until
 from runcap.cli._output import print_json, print_table, say
 from runcap.cli._store import current_store
 from runcap.reports import (
@@ -19,7 +19,9 @@ from runcap.reports import (
     advise_runs,
     aligned,
     build_report,
-    parse_period,
+    label_of,
+    parse_filter,
+    parse_groupings,
     report_json,
     write_csv,
 )
@@ -27,40 +29,34 @@ from runcap.store import zone_of
 
 DASHBOARD_PORT = 4680
 _SHOWN_GROUPS = 40
-_SHOWN_CHARS = 48
 _FEW_RUNS = 20
 
 
 def report(
     by: Annotated[
-        str,
-        typer.Option("--by", metavar="WHAT", help="day, hour, model, or a label's name, such as feature."),
-    ] = "day",
-    since: Annotated[
-        str,
-        typer.Option(
-            "--since", metavar="WHEN", help="A date or time, 7d, 12h, today, yesterday, month or all."
-        ),
-    ] = "30d",
-    until: Annotated[
-        str | None,
-        typer.Option("--until", metavar="WHEN", help="Likewise; a day is included. By default now."),
-    ] = None,
-    label: Annotated[
         list[str] | None,
-        typer.Option("--label", metavar="NAME=VALUE", help="Only what has this label. May be repeated."),
+        typer.Option(
+            "--by",
+            metavar="WHAT",
+            help="day (the default), hour, model, or a label's name. Or several: user,model.",
+        ),
     ] = None,
+    since: Since = "30d",
+    until: Until = None,
+    label: LabelFilter = None,
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: a line per day, model or value.")] = False,
 ) -> None:
     """Sum up spend and runs over a period, and suggest limits."""
     if as_json and as_csv:
         raise UsageError("Give --json or --csv, not both.")
-    only, zone, store = labels_of(label), zone_of(load_settings().timezone), current_store()
-    found = build_report(store, parse_period(since, until, store.database.now(), zone), by, only)
-    if found.label is not None and found.groups and found.label not in found.label_names:
-        others = ", ".join(["day", "hour", "model", *sorted(found.label_names)])
-        say(f"runcap: nothing in this period has the label {found.label!r}. --by takes: {others}.")
+    zone, store = zone_of(load_settings().timezone), current_store()
+    wanted = parse_filter(store.database.now(), zone, since=since, until=until, label=label)
+    found = build_report(store, wanted, zone, parse_groupings(by or ["day"]))
+    for name in filter(None, map(label_of, found.by)):
+        if found.groups and name not in found.label_names:
+            others = ", ".join(["day", "hour", "model", *sorted(found.label_names)])
+            say(f"runcap: nothing in this period has the label {name!r}. --by takes: {others}.")
     if as_csv:
         write_csv(found, sys.stdout)
         return
@@ -70,7 +66,7 @@ def report(
         print_json(report_json(found, advice, day_nanos, store.database.now()))
         return
     since, until = (f"{found.period.local(time):%Y-%m-%d %H:%M}" for time in found.period[:2])
-    filters = "".join(f", {name}={value}" for name, value in only.items())
+    filters = "".join(f", {name}={value}" for name, value in wanted.labels)
     print(
         printable(f"{since if found.period.since else 'From the start'} to {until} ({zone}){filters}"),
         end="\n\n",
@@ -122,7 +118,7 @@ def _print_totals(found: Report) -> None:
 
 def _print_groups(found: Report) -> None:
     groups = list(found.groups.items())
-    shown = groups if found.label is None else groups[:_SHOWN_GROUPS]
+    shown = groups[:_SHOWN_GROUPS] if any(map(label_of, found.by)) else groups
     headings = ["SPEND", "SHARE", "RUNS", "UNFINISHED", "CALLS", "P50/RUN", "MAX/RUN"]
     rows = []
     for name, tally in shown:
@@ -130,9 +126,11 @@ def _print_groups(found: Report) -> None:
         share = f"{spend.nanos / max(found.total.spend.nanos, 1):.0%}"
         counts = [f"{number:,}" for number in (len(tally.runs), tally.unfinished, spend.calls)]
         per_run = [aligned(spread.p50), aligned(spread.max)] if spread else ["", ""]
-        rows.append([_short(name) or "(none)", aligned(spend.nanos), share, *counts, *per_run])
+        rows.append(
+            [*(shortened(part) or "(none)" for part in name), aligned(spend.nanos), share, *counts, *per_run]
+        )
     print()
-    print_table([printable((found.label or found.by).upper()), *headings], rows, right=headings)
+    print_table([*(printable(name.upper()) for name in found.headings), *headings], rows, right=headings)
     if rest := groups[len(shown) :]:
         rest_nanos = sum(tally.spend.nanos for _, tally in rest)
         print(f"and {len(rest):,} more, with {dollars(rest_nanos)} together. --csv lists them all.")
@@ -154,8 +152,8 @@ def _print_runs(found: Report) -> None:
                     aligned(run.spent_nanos),
                     run.steps,
                     run.reason or run.status,
-                    _short(run.name or run.kind),
-                    _short(run.task or run.key or ""),
+                    shortened(run.name or run.kind),
+                    shortened(run.task or run.key or ""),
                 ]
                 for run in found.dearest
             ),
@@ -166,7 +164,7 @@ def _print_runs(found: Report) -> None:
 def _print_advice(advice: list[Advice], day_nanos: int | None) -> None:
     rows = [
         [
-            _short(name) or kind,
+            shortened(name) or kind,
             f"{dollars(nanos)} and {steps} steps a run",
             counted(runs, "completed run") + (", so only a guess" if runs < _FEW_RUNS else ""),
         ]
@@ -177,7 +175,3 @@ def _print_advice(advice: list[Advice], day_nanos: int | None) -> None:
     if rows:
         print()
         print_table(["FOR", "SUGGESTED LIMITS", "FROM"], rows)
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARS else f"{text[: _SHOWN_CHARS - 3]}..."

@@ -3,28 +3,48 @@
 import sys
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
-from itertools import chain, islice
-from typing import Annotated
+from itertools import chain, islice, starmap
+from typing import Annotated, Any
 
 import typer
 
 from runcap._money import dollars, to_usd
 from runcap._settings import load_settings
-from runcap._text import counted
-from runcap.cli._options import Json
+from runcap._text import counted, shortened
+from runcap.cli._options import Json, LabelFilter, Since, Until
 from runcap.cli._output import print_json, print_table, say
 from runcap.cli._store import current_store
-from runcap.reports._timeline import run_fields
-from runcap.store import CallRow, RunRow, zone_of
+from runcap.reports import one_of, parse_filter, run_fields
+from runcap.store import SORTS, CallRow, Filter, FoundRun, RunRow, find_runs, zone_of
 
 TERMINAL_RUNS = 30
-_TASK_CHARS = 48
-_RUN_HEADINGS = ("RUN", "STARTED", "STATUS", "STEPS", "SPENT", "CAP", "KEY", "TASK")
 _CALL_NUMBERS = ("STEP", "TRY", "IN", "CACHED", "OUT", "USD", "TOTAL")
 _CALL_HEADINGS = ("TIME", "RUN", "MODEL", *_CALL_NUMBERS, "BASIS", "OUTCOME")
 
 
+def _flag(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
 def runs(
+    search: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SEARCH]", help="Words of a key or a task, the start of an id, or a label's value."
+        ),
+    ] = None,
+    since: Since = "all",
+    until: Until = None,
+    label: LabelFilter = None,
+    without: Annotated[
+        list[str] | None, _flag("NAME", "Only what lacks this label. May be repeated.")
+    ] = None,
+    model: Annotated[str | None, _flag("NAME", "Only calls to this model.")] = None,
+    calls: Annotated[str | None, _flag("KIND", "Only calls that were assumed, or watched.")] = None,
+    status: Annotated[list[str] | None, _flag("WORD", "Such as running. Or several: stopped,failed.")] = None,
+    reason: Annotated[str | None, _flag("WORD", "Why it ended, such as usd or loop.")] = None,
+    scope: Annotated[str | None, _flag("WHOSE", "Whose limit stopped it: run, ancestor or limit.")] = None,
+    sort: Annotated[str, _flag("ORDER", "newest, oldest, spend or steps.")] = "newest",
     limit: Annotated[
         int | None,
         typer.Option(
@@ -33,40 +53,61 @@ def runs(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """List runs, newest first."""
+    """List runs, newest first, or search them."""
     zone, store = zone_of(load_settings().timezone), current_store()
+    now, sort = store.database.now(), one_of("--sort", sort, SORTS)
+    wanted = parse_filter(
+        now,
+        zone,
+        q=search,
+        since=since,
+        until=until,
+        label=label,
+        without=without,
+        model=model,
+        calls=calls,
+        status=status,
+        reason=reason,
+        scope=scope,
+    )
     if limit is None and sys.stdout.isatty() and not as_json:
         limit = TERMINAL_RUNS
-    rows, now = store.runs.latest(), store.database.now()
-    shown = islice(rows, limit)
+    rows = find_runs(store.database, wanted, sort, count=limit and limit + 1)
+    shown, is_filtered = islice(rows, limit), wanted != Filter(until=now)
     if as_json:
-        for row in shown:
-            print_json(run_fields(row, now))
+        for run, nanos in shown:
+            print_json(run_fields(run, now) | {"matching_usd": to_usd(nanos)})
     elif first := next(shown, None):
-        cells = (_run_cells(row, zone) for row in chain([first], shown))
-        print_table(_RUN_HEADINGS, cells, right=("STEPS", "SPENT", "CAP"))
+        _print_runs(chain([first], shown), zone, with_matching=is_filtered or sort == "spend")
         if next(rows, None):
-            say("There are older runs. To list more: runcap runs --limit N")
+            say(f"There are {'older' if sort == 'newest' else 'more'} runs. To list them, raise --limit.")
     else:
-        say(f"No runs yet in {store.database.name}.")
+        say("No run matches." if is_filtered else f"No runs yet in {store.database.name}.")
 
 
-def _run_cells(run: RunRow, zone: tzinfo) -> list[object]:
-    task = " ".join((run.task or f"({run.kind})").split())
-    return [
-        run.id,
-        _local(run.started, zone),
-        run.status if run.reason in (None, "done") else f"{run.status} ({run.reason})",
-        run.steps,
-        dollars(run.spent_nanos),
-        "none" if run.limit_nanos is None else dollars(run.limit_nanos),
-        _shortened(run.key or ""),
-        _shortened(task),
-    ]
+def _print_runs(found: Iterator[FoundRun], zone: tzinfo, *, with_matching: bool) -> None:
+    count = total_nanos = 0
 
+    def cells(run: RunRow, nanos: int) -> list[object]:
+        nonlocal count, total_nanos
+        count, total_nanos = count + 1, total_nanos + nanos
+        return [
+            run.id,
+            _local(run.started, zone),
+            run.status if run.reason in (None, "done") else f"{run.status} ({run.reason})",
+            run.steps,
+            *([dollars(nanos)] if with_matching else []),
+            dollars(run.spent_nanos),
+            "none" if run.limit_nanos is None else dollars(run.limit_nanos),
+            shortened(run.key or ""),
+            shortened(" ".join((run.task or f"({run.kind})").split())),
+        ]
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _TASK_CHARS else f"{text[: _TASK_CHARS - 3]}..."
+    numbers = ["STEPS", *(["MATCHING"] if with_matching else []), "SPENT", "CAP"]
+    print_table(["RUN", "STARTED", "STATUS", *numbers, "KEY", "TASK"], starmap(cells, found), right=numbers)
+    if with_matching:
+        sys.stdout.flush()
+        say(f"{counted(count, 'run')} shown, whose matching calls cost {dollars(total_nanos)}.")
 
 
 def log(

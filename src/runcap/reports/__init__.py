@@ -2,9 +2,9 @@
 
 from runcap.reports._advice import Advice, advise_day, advise_runs
 from runcap.reports._export import report_json, write_csv
-from runcap.reports._periods import parse_period
+from runcap.reports._filters import one_of, parse_filter
 from runcap.reports._recordings import Recording, judge, read_recordings, stored_recording
-from runcap.reports._report import Report, build_report
+from runcap.reports._report import Report, build_report, label_of, parse_groupings
 from runcap.reports._timeline import (
     Moment,
     Timeline,
@@ -32,7 +32,10 @@ __all__ = [
     "duration",
     "judge",
     "kept_result",
-    "parse_period",
+    "label_of",
+    "one_of",
+    "parse_filter",
+    "parse_groupings",
     "place_of",
     "read_recordings",
     "read_timeline",

@@ -53,14 +53,14 @@ def ending(status: str, reason: str | None) -> str:
 
 def series_of(report: Report) -> list[Series]:
     """The dearest groups, and one for the rest. Colours go by name, so that a change of rank moves none."""
-    names = [name for name, tally in report.groups.items() if tally.spend.nanos]
+    names = [name for (name,), tally in report.groups.items() if tally.spend.nanos]
     shown = names if len(names) <= MOST_SERIES else names[: MOST_SERIES - 1]
     colours = {name: f"series-{place}" for place, name in enumerate(sorted(filter(None, shown)))}
-    parts = [(name or f"no {report.label}", colours.get(name, "series-none"), [name]) for name in shown]
+    parts = [(name or f"no {report.headings[0]}", colours.get(name, "series-none"), [name]) for name in shown]
     if rest := names[len(shown) :]:
         parts.append((f"{len(rest):,} others", "series-rest", rest))
     return [
-        Series(name, colour, sum(report.groups[group].spend.nanos for group in groups), groups)
+        Series(name, colour, sum(report.groups[group,].spend.nanos for group in groups), groups)
         for name, colour, groups in parts
     ]
 
@@ -76,7 +76,7 @@ def spend_chart(report: Report, series: list[Series], unit: Unit) -> Json:
     for name, colour, _, groups in series:
         members = set(groups)
         by_group = (report.series.get(time, {}).items() for time in starts)
-        nanos = [sum(amount for group, amount in pairs if group in members) for pairs in by_group]
+        nanos = [sum(amount for group, amount in pairs if group[0] in members) for pairs in by_group]
         name = printable(name[:_NAME_CHARS])
         bars.append({"name": name, "colour": colour, "usd": _usd(nanos), "text": [*map(dollars, nanos)]})
     return {"kind": "spend", "unit": unit, "x": [_clock(period, time) for time in starts], "series": bars}

@@ -30,8 +30,8 @@ def report_json(report: Report, advice: list[Advice], day_nanos: int | None, now
             {"reason": reason, "calls": spend.calls, "usd": to_usd(spend.nanos)}
             for reason, spend in report.watched.items()
         ],
-        "by": report.by,
-        "groups": [{"group": name or None, **_figures(tally)} for name, tally in report.groups.items()],
+        "by": _one_or_all(report.by),
+        "groups": [{"group": _one_or_all(name), **_figures(tally)} for name, tally in report.groups.items()],
         "dearest": [run_fields(run, now) for run in report.dearest],
         "suggested": {
             "usd_per_day": None if day_nanos is None else to_usd(day_nanos),
@@ -43,12 +43,17 @@ def report_json(report: Report, advice: list[Advice], day_nanos: int | None, now
     }
 
 
+def _one_or_all(names: tuple[str, ...]) -> str | list[str | None] | None:
+    """A report by one thing gives a name where a report by several gives a list."""
+    return (names[0] or None) if len(names) == 1 else [name or None for name in names]
+
+
 def write_csv(report: Report, file: TextIO) -> None:
     """A line per group and no line of totals, so that a column can be summed."""
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow([_as_text(report.label or report.by), *_figures(Tally())])
+    writer.writerow([*map(_as_text, report.headings), *_figures(Tally())])
     for name, tally in report.groups.items():
-        writer.writerow([_as_text(name), *_figures(tally).values()])
+        writer.writerow([*map(_as_text, name), *_figures(tally).values()])
 
 
 def _figures(tally: Tally) -> Json:

@@ -16,11 +16,12 @@ from runcap._settings import Settings, load_settings
 from runcap._text import counted, printable
 from runcap.reports import _charts
 from runcap.reports._periods import Unit, parse_period
-from runcap.reports._report import LABEL, Ended, build_report
+from runcap.reports._report import LABEL, Ended, _add_runs, label_of, sum_spend
 from runcap.reports._timeline import aligned, duration, kept_result, place_of, read_timeline, words_for
 from runcap.store import (
     ALL,
     Allowance,
+    Filter,
     RunRow,
     Store,
     dead_letters,
@@ -162,12 +163,13 @@ def _summarise(store: Store, zone: tzinfo, since: str, by: str | None) -> dict[s
     if by is None or not (by == "model" or by.startswith(LABEL)):
         featured = any("feature" in json.loads(run.labels) for run in latest_runs(store.database, 200))
         by = f"{LABEL}feature" if featured else "model"
-    report = build_report(store, period, by, unit=unit)
+    report = sum_spend(store, Filter(*period[:2]), zone, (by,), unit)
+    _add_runs(store, report, set())
     series, midnight = _charts.series_of(report), period.span("day", now)[0]
     earlier_days = {period.name("day", time) for time in report.series if time < midnight}
     today_nanos = sum(groups.total() for time, groups in report.series.items() if time >= midnight)
     spend = report.total.spend
-    labels = sorted(report.label_names | ({report.label} if report.label else set()))
+    labels = sorted(report.label_names | set(filter(None, [label_of(by)])))
     return {
         "as_of": now,
         "by": by,

@@ -34,13 +34,13 @@ class Period(NamedTuple):
         return local.date().isoformat() if unit == "day" else local.isoformat(timespec="minutes")
 
 
-def parse_period(since: str, until: str | None, now: float, zone: tzinfo) -> Period:
-    """A day that is named counts whole, at either end."""
-    first = _bounds("--since", since, now, zone)[0]
-    last = _bounds("--until", until, now, zone)[1] if until else now
+def parse_period(since: str, until: str | None, now: float, zone: tzinfo, prefix: str = "--") -> Period:
+    """A day that is named counts whole, at either end. `prefix` comes before their names in an error."""
+    first = _bounds(f"{prefix}since", since, now, zone)[0]
+    last = _bounds(f"{prefix}until", until, now, zone)[1] if until else now
     if first > last or (until and first == last):
         raise UsageError(
-            f"The period is empty: {since} is not before {until or 'now'}. Give an earlier --since."
+            f"The period is empty: {since} is not before {until or 'now'}. Give an earlier {prefix}since."
         )
     return Period(first, last, zone)
 

@@ -8,20 +8,36 @@ encloses other runs is passed over for them.
 import heapq
 import json
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
 from runcap._status import Status
+from runcap._text import check_name
 from runcap.reports._periods import Period, Unit
-from runcap.store import RunBrief, RunRow, Slice, Spend, Store, first_call_time, runs_started, spend_slices
+from runcap.store import (
+    Filter,
+    RunBrief,
+    RunRow,
+    Slice,
+    Spend,
+    Store,
+    first_call_time,
+    runs_started,
+    spend_slices,
+)
 
 DEAREST_RUNS = 8
 LABEL = "label:"
 """Marks a label whose name is also that of another grouping."""
+TIMES = ("hour", "day")
+
+Group = tuple[str, ...]
+"""A name for each of a report's groupings. It is "" for calls without the label."""
 
 
 class Spread(NamedTuple):
@@ -35,7 +51,7 @@ def rank(count: int, percent: int) -> int:
     return math.ceil(count * percent / 100) - 1
 
 
-def _spread(values: Sequence[int]) -> Spread | None:
+def spread_of(values: Sequence[int]) -> Spread | None:
     ordered = sorted(values)
     return Spread(*(ordered[rank(len(ordered), percent)] for percent in (50, 99, 100))) if ordered else None
 
@@ -52,11 +68,11 @@ class Tally:
 
     @property
     def nanos_per_run(self) -> Spread | None:
-        return _spread([run.spent_nanos for run in self.runs])
+        return spread_of([run.spent_nanos for run in self.runs])
 
     @property
     def steps_per_run(self) -> Spread | None:
-        return _spread([run.steps for run in self.runs])
+        return spread_of([run.steps for run in self.runs])
 
 
 class Ended(NamedTuple):
@@ -70,11 +86,11 @@ class Ended(NamedTuple):
 @dataclass
 class Report:
     period: Period
-    by: str
+    by: tuple[str, ...]
     total: Tally = field(default_factory=Tally)
-    groups: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    """Hours and days in order; anything else dearest first. Calls without the label are under ""."""
-    series: dict[float, Counter[str]] = field(default_factory=dict)
+    groups: dict[Group, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    """In order of time if they are by hour or day, and otherwise dearest first."""
+    series: dict[float, Counter[Group]] = field(default_factory=dict)
     """Nanodollars by group, for the start of each hour or day that had a call."""
     watched: dict[str, Spend] = field(default_factory=lambda: defaultdict(Spend))
     """The calls that watch mode would have refused, by reason."""
@@ -84,73 +100,105 @@ class Report:
     dearest: list[RunRow] = field(default_factory=list)
 
     @property
-    def label(self) -> str | None:
-        """The label that it is grouped by, if any."""
-        return None if self.by in ("hour", "day", "model") else self.by.removeprefix(LABEL)
+    def headings(self) -> list[str]:
+        return [label_of(by) or by for by in self.by]
 
 
-def build_report(
-    store: Store, period: Period, by: str = "day", only: Mapping[str, str] | None = None, unit: Unit = "day"
-) -> Report:
-    """`only` keeps what has all of those labels. `unit` is that of `series`."""
-    report, unit = Report(period, by), "hour" if by == "hour" else unit
-    label, wanted = report.label, (only or {}).items()
+def label_of(by: str) -> str | None:
+    """The label that a grouping names, if any."""
+    return None if by in (*TIMES, "model") else by.removeprefix(LABEL)
 
-    @lru_cache(maxsize=65_536)
-    def value_of(text: str) -> str | None:
-        """None for what is left out."""
+
+def parse_groupings(texts: Sequence[str]) -> tuple[str, ...]:
+    """Commas separate names, except after `label:`, where the rest is one label's name."""
+    parts = ([text] if text.startswith(LABEL) else re.split(", *", text) for text in texts)
+    return tuple(dict.fromkeys(check_name("What to group by", name) for names in parts for name in names))
+
+
+class _Grouper:
+    """Says which group a call or a run is in."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._labels = [label_of(by) for by in report.by]
+        self.labels_in = lru_cache(maxsize=65_536)(self._read_labels)
+        self._name_of_time = lru_cache(maxsize=64)(report.period.name)
+
+    def _read_labels(self, text: str) -> dict[str, str]:
         labels: dict[str, str] = json.loads(text)
-        report.label_names.update(labels)
-        return labels.get(label or "", "") if wanted <= labels.items() else None
+        self._report.label_names.update(labels)
+        return labels
 
-    # Every zone's hours and days begin on a quarter of an hour.
-    when = lru_cache(maxsize=64)(
-        lambda quarter: period.name("hour" if by == "hour" else "day", quarter * 900)
-    )
+    def group_of(self, time: float, item: Slice | RunBrief) -> Group:
+        labels, names = self.labels_in(item.labels), []
+        for by, label in zip(self._report.by, self._labels, strict=True):
+            if label is not None:
+                names.append(labels.get(label, ""))
+            elif by == "model":
+                names.append(item.model or "")
+            else:  # every zone's hours and days begin on a quarter of an hour
+                names.append(self._name_of_time(by, time // 900 * 900))
+        return tuple(names)
 
-    def group_of(time: float, item: Slice | RunBrief) -> str | None:
-        value = value_of(item.labels)
-        if value is None or label is not None:
-            return value
-        return (item.model or "") if by == "model" else when(time // 900)
 
-    for starts, part in _slices(store, period, unit):
-        if (name := group_of(starts, part)) is not None:
-            group = report.groups[name]
-            group.spend = group.spend.plus(part.spend)
-            if starts not in report.series:
-                report.series[starts] = Counter()
-            report.series[starts][name] += part.spend.nanos
-            if part.would_refuse:
-                report.watched[part.would_refuse] = report.watched[part.would_refuse].plus(part.spend)
+def sum_spend(store: Store, wanted: Filter, zone: tzinfo, by: tuple[str, ...], unit: Unit = "day") -> Report:
+    """A report of money alone, with no runs. `unit` is that of `series`."""
+    report = Report(Period(wanted.since, wanted.until, zone), by)
+    group_of = _Grouper(report).group_of
+    for starts, part in _slices(store, wanted, report.period, "hour" if "hour" in by else unit):
+        name = group_of(starts, part)
+        group = report.groups[name]
+        group.spend = group.spend.plus(part.spend)
+        if starts not in report.series:
+            report.series[starts] = Counter()
+        report.series[starts][name] += part.spend.nanos
+        if part.would_refuse:
+            report.watched[part.would_refuse] = report.watched[part.would_refuse].plus(part.spend)
     for group in report.groups.values():
         report.total.spend = report.total.spend.plus(group.spend)
-    _add_runs(store, report, group_of)
-    report.groups = {name: report.groups[name] for name in _in_order(report)}
+    _put_in_order(report)
     return report
 
 
-def _in_order(report: Report) -> list[str]:
-    if report.by in ("hour", "day"):
-        return sorted(report.groups, key=datetime.fromisoformat)
-    return sorted(report.groups, key=lambda name: (-report.groups[name].spend.nanos, name))
+def build_report(store: Store, wanted: Filter, zone: tzinfo, by: tuple[str, ...]) -> Report:
+    """Of the filter, only the period and the labels apply to runs."""
+    report = sum_spend(store, wanted, zone, by)
+    _add_runs(store, report, set(wanted.labels))
+    _put_in_order(report)
+    return report
 
 
-def _slices(store: Store, period: Period, unit: Unit) -> Iterator[tuple[float, Slice]]:
+def _put_in_order(report: Report) -> None:
+    times = [place for place, by in enumerate(report.by) if by in TIMES]
+
+    def order(name: Group) -> tuple[object, ...]:
+        moments = [datetime.fromisoformat(name[place]) for place in times]
+        return moments, -report.groups[name].spend.nanos, name
+
+    report.groups = defaultdict(
+        Tally, {name: report.groups[name] for name in sorted(report.groups, key=order)}
+    )
+
+
+def _slices(store: Store, wanted: Filter, period: Period, unit: Unit) -> Iterator[tuple[float, Slice]]:
     """One small query for each hour or day that had a call, so the time grows as the rows do."""
     time = first_call_time(store.database, period.since)
     while time is not None and time < period.until:
         starts, ends = period.span(unit, time)
         ends = max(ends, time + 1)  # a clock that was set back across midnight must not stall us
-        for part in spend_slices(store.database, time, min(ends, period.until)):
+        for part in spend_slices(store.database, wanted._replace(since=time, until=min(ends, period.until))):
             yield starts, part
         time = first_call_time(store.database, ends)
 
 
-def _add_runs(store: Store, report: Report, group_of: Callable[[float, RunBrief], str | None]) -> None:
-    period = report.period
-    found = runs_started(store.database, period.since, period.until, with_models=report.by == "model")
-    runs = [(run, name) for run in found if (name := group_of(run.started, run)) is not None]
+def _add_runs(store: Store, report: Report, labels: set[tuple[str, str]]) -> None:
+    period, grouper = report.period, _Grouper(report)
+    found = runs_started(store.database, period.since, period.until, with_models="model" in report.by)
+    runs = [
+        (run, grouper.group_of(run.started, run))
+        for run in found
+        if grouper.labels_in(run.labels).items() >= labels
+    ]
     enclosing = {ancestor for run, _ in runs for ancestor in run.ancestors.split()}
     working = {run.id for run, _ in runs if run.id in enclosing and run.steps}
     counts: dict[tuple[str, str | None], list[int]] = defaultdict(lambda: [0, 0, 0])

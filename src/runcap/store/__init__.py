@@ -39,14 +39,28 @@ from runcap.store._queries import (
 )
 from runcap.store._rows import CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
 from runcap.store._runs import LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
+from runcap.store._search import (
+    CALL_KINDS,
+    SORTS,
+    Filter,
+    FoundRun,
+    RunCost,
+    call_condition,
+    count_runs,
+    find_runs,
+    has_more_calls_than,
+    run_costs,
+)
 from runcap.store._store import Store, close_stores, is_postgres, open_store, store_location
 from runcap.store._usage import Allowance, Period, Totals, period_of, start_counting, zone_of
 
 __all__ = [
     "ALL",
+    "CALL_KINDS",
     "HOUR",
     "LIMIT_COLUMNS",
     "POSTS_PER_HOUR",
+    "SORTS",
     "AlertRow",
     "Allowance",
     "Breaker",
@@ -59,6 +73,8 @@ __all__ = [
     "Delivery",
     "Ending",
     "Entry",
+    "Filter",
+    "FoundRun",
     "Health",
     "JobRow",
     "JobState",
@@ -70,6 +86,7 @@ __all__ = [
     "Period",
     "Position",
     "RunBrief",
+    "RunCost",
     "RunRow",
     "Settled",
     "Slice",
@@ -79,13 +96,17 @@ __all__ = [
     "ToolRow",
     "ToolState",
     "Totals",
+    "call_condition",
     "check_epoch",
     "child_runs",
     "claim_delivery",
     "close_stores",
+    "count_runs",
     "dead_letters",
     "digest",
+    "find_runs",
     "first_call_time",
+    "has_more_calls_than",
     "is_postgres",
     "largest_hold_nanos",
     "latest_alerts",
@@ -100,6 +121,7 @@ __all__ = [
     "prune_if_due",
     "record_alert",
     "resolve_delivery",
+    "run_costs",
     "runs_started",
     "seconds_until_due",
     "spend_slices",

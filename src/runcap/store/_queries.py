@@ -9,6 +9,7 @@ from runcap._status import Basis, Outcome
 from runcap.store._database import Database
 from runcap.store._prune import month_start
 from runcap.store._rows import SELECT_RUNS, RunRow
+from runcap.store._search import CALL_KINDS, Filter, call_condition
 from runcap.store._usage import Allowance, Totals, period_of
 
 
@@ -59,13 +60,13 @@ def _sum(column: str, condition: str) -> str:
 
 
 _HELD = _sum("held_nanos", "owner IS NOT NULL")
-_ASSUMED = f"basis = '{Basis.ASSUMED}' AND owner IS NULL"
+_ASSUMED = CALL_KINDS["assumed"]
 _REPORTED = f"basis = '{Basis.REPORTED}'"
 _SLICES = (
     f"SELECT model, labels, would_refuse, count(*), sum(nanos), {_HELD}, sum(saved_nanos),"
     f" {_sum('1', _ASSUMED)}, {_sum('nanos', _ASSUMED)}, {_sum('input_tokens', _REPORTED)},"
     f" sum(cache_read_tokens), {_sum('output_tokens', _REPORTED)}"
-    " FROM calls WHERE time >= ? AND time < ? GROUP BY model, labels, would_refuse"
+    " FROM calls WHERE {} GROUP BY model, labels, would_refuse"
 )
 _FIRST_MODEL = "coalesce(model, (SELECT model FROM calls WHERE run = runs.id ORDER BY id LIMIT 1))"
 # A run with a key outlives its calls, none of which is pruned before its month is over.
@@ -75,8 +76,9 @@ _NOT_PRUNED = (
 )
 
 
-def spend_slices(database: Database, since: float, until: float) -> Iterator[Slice]:
-    for model, labels, would_refuse, *sums in database.rows(_SLICES, (since, until)):
+def spend_slices(database: Database, wanted: Filter) -> Iterator[Slice]:
+    condition, values = call_condition(wanted)
+    for model, labels, would_refuse, *sums in database.rows(_SLICES.format(condition), values):
         yield Slice(model, labels, would_refuse, Spend._make(map(int, sums)))
 
 

@@ -120,6 +120,7 @@ _SECOND: list[Step] = [
     ALTER TABLE calls ADD COLUMN request_id TEXT;
     ALTER TABLE pauses RENAME COLUMN terms TO fingerprint
     """,
+    "CREATE INDEX runs_not_completed ON runs (started, status) WHERE status <> 'completed'",
 ]
 
 MIGRATIONS: tuple[Sequence[Step], ...] = ([_FIRST], _SECOND)
