@@ -14,6 +14,7 @@ class Status(_Word):
     STOPPED = "stopped"
     REJECTED = "rejected"
     FAILED = "failed"
+    WAITING = "waiting"
 
 
 class Reason(_Word):
@@ -39,6 +40,7 @@ class Reason(_Word):
     REFUSAL = "refusal"
     TRUNCATED = "truncated"
     ERROR = "error"
+    APPROVAL = "approval"
 
 
 class Basis(_Word):

@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from runcap._text import parse_arguments
 from runcap.agent._checkpoint import Json
 from runcap.agent.history import Writer
-from runcap.loops import Call, Policy, Verdict, detector
+from runcap.loops import Policy, ToolRequest, Verdict, detector
 from runcap.store import ToolRow, ToolState
 from runcap.tools import DOWN, Tool
 from runcap.wire import Turn
@@ -43,9 +43,9 @@ class Judge:
             evidence = evidence or (verdict.evidence if verdict.action == "stop" else None)
         return evidence
 
-    def _call(self, row: ToolRow) -> Call:
+    def _call(self, row: ToolRow) -> ToolRequest:
         polling = row.name in self._tools and self._tools[row.name].polling
-        return Call(row.name, parse_arguments(row.arguments or ""), row.time, polling)
+        return ToolRequest(row.name, parse_arguments(row.arguments or ""), row.time, polling)
 
 
 def idle_talk(policy: Policy, writer: Writer, history: Sequence[Json]) -> str | None:

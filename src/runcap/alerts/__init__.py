@@ -17,6 +17,7 @@ from runcap.store import HOUR, AlertRow, RunRow, Settled, Store
 
 __all__ = [
     "Kind",
+    "approval_needed",
     "breaker_opened",
     "call_settled",
     "dead_letter",
@@ -67,6 +68,15 @@ def dead_letter(
     except Stopped:
         runs = []
     _raise(store, settings, due(), run_id, runs[0].labels if runs else "{}")
+
+
+def approval_needed(store: Store, settings: Settings, run: RunRow) -> None:
+    """A job's run waits for a person. Its calls are not quoted, since alerts leave the machine."""
+    message = f"The job of run {describe(run)} waits for approval. To see for what: runcap show {run.id}"
+    alert = Alert(
+        Kind.APPROVAL, (run.id, run.steps), message, details(Reason.APPROVAL, None, run.spent_nanos)
+    )
+    _raise(store, settings, [alert], run.id, run.labels)
 
 
 def send_test(url: str) -> str | None:

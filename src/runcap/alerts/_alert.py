@@ -30,6 +30,7 @@ class Kind(StrEnum):
     OVERRUN = "overrun"
     DEAD_LETTER = "dead_letter"
     SPIKE = "spike"
+    APPROVAL = "approval"
 
 
 _TOLD_TO_THE_CALLER = (Kind.LIMIT, Kind.LOOP, Kind.TRIPWIRE, Kind.BREAKER)

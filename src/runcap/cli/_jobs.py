@@ -78,7 +78,7 @@ def worker(
 
     # Its own lines say as much.
     logging.getLogger("runcap.alerts").addFilter(
-        lambda record: getattr(record, "alert", {}).get("kind") != "dead_letter"
+        lambda record: getattr(record, "alert", {}).get("kind") not in ("dead_letter", "approval")
     )
     running = Worker(concurrency, drain=drain, say=tell)
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -48,7 +48,9 @@ def may_go_on(job: JobRow, run: RunRow) -> bool:
 
 
 def _was_cut_off(run: RunRow) -> bool:
-    return bool(run.interrupted) and run.reason in (Reason.CANCELLED, Reason.CRASHED, Reason.STORE)
+    """A run that waited for approval counts as interrupted once a person has decided."""
+    reasons = Reason.CANCELLED, Reason.CRASHED, Reason.STORE, Reason.APPROVAL
+    return bool(run.interrupted) and run.reason in reasons
 
 
 def _was_called_off(run: RunRow) -> bool:
@@ -87,6 +89,8 @@ class JobOutcome:
                 return None
             if _was_called_off(run):
                 return self._give_up(Reason.CANCELLED, run.stop_message or "")
+            if run.status == Status.WAITING and not run.interrupted:
+                return self._await_approval(run)
             if not _was_cut_off(run):
                 return self._give_up(Reason(run.reason or Reason.ERROR), run.message or "")
         if report.kind == Kind.CRASHED:
@@ -96,6 +100,12 @@ class JobOutcome:
         is_anothers = bool(run and run.owner)
         stands = store.jobs.release(job, JobState.WAITING, wait_seconds=_AGAIN_SECONDS if is_anothers else 0)
         return self._tell(stands and not is_anothers, "handed back")
+
+    def _await_approval(self, run: RunRow) -> str | None:
+        # The alert comes first: it is raised once however often this is repeated, and must not be lost.
+        alerts.approval_needed(self._store, self._settings, run)
+        stands = self._store.jobs.release(self._job, JobState.AWAITING_APPROVAL, crashes=0, setbacks=0)
+        return self._tell(stands, "needs approval", f"See: runcap show {run.id}")
 
     def _count_crash(self, how: str) -> str | None:
         job, step = self._job, self._run.steps if self._run else 0

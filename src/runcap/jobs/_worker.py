@@ -209,6 +209,7 @@ class Worker:
         store.lease.reap()
         for job in store.jobs.orphans():
             self._settle(job, Report(Kind.CRASHED, "its worker died"))
+        store.jobs.requeue_decided()
         pauses = _pauses.lift_those_over(store, self._settings, keep=own_scope if self._drain else None)
         deliver(lambda: self._due(pauses))
         self._show(pauses, own_scope)

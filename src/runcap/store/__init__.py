@@ -21,7 +21,7 @@ from runcap.store._breakers import Breaker
 from runcap.store._breakers import Policy as BreakerPolicy
 from runcap.store._database import Database, unusable
 from runcap.store._jobs import DeadLetter, JobRow, JobState, Pause, dead_letters
-from runcap.store._journal import ToolHealth
+from runcap.store._journal import ToolHealth, WaitingRun, waiting_runs
 from runcap.store._ledger import ALL, Charge, Health, Latch, Position, Settled
 from runcap.store._prune import month_start, prune, prune_if_due
 from runcap.store._queries import (
@@ -37,7 +37,7 @@ from runcap.store._queries import (
     runs_started,
     spend_slices,
 )
-from runcap.store._rows import CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
+from runcap.store._rows import Approval, CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
 from runcap.store._runs import LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
 from runcap.store._search import (
     CALL_KINDS,
@@ -63,6 +63,7 @@ __all__ = [
     "SORTS",
     "AlertRow",
     "Allowance",
+    "Approval",
     "Breaker",
     "BreakerPolicy",
     "CallRow",
@@ -96,6 +97,7 @@ __all__ = [
     "ToolRow",
     "ToolState",
     "Totals",
+    "WaitingRun",
     "call_condition",
     "check_epoch",
     "child_runs",
@@ -130,6 +132,7 @@ __all__ = [
     "trailing_nanos",
     "unusable",
     "usage_totals",
+    "waiting_runs",
     "zone_of",
 ]
 

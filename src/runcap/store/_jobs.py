@@ -2,10 +2,11 @@
 
     waiting ► running ► done
        ▲         ├────► paused ► waiting, once its limit or breaker allows
+       │         ├────► awaiting_approval ► waiting, once a person has decided
        └─────────┤
                  └────► dead ► waiting (retried), or dropped
 
-A person can also call off a job that is waiting or paused, which makes it dead.
+A person can also call off a job that is waiting, paused or awaiting approval, which makes it dead.
 Each claim raises `deliveries`, and only the latest claim can say how the job ended.
 """
 
@@ -23,16 +24,17 @@ _BATCH = 500
 _PAUSES_LOCK = "pauses"
 _SUBMIT_LOCK = "submit"
 _UNFINISHED = "state IN ('waiting', 'running', 'paused')"
+_IDLE = "('waiting', 'paused', 'awaiting_approval')"
 _RUN_OF_JOB = "runs.name = jobs.name AND runs.key = jobs.key"
 _STATE = (
-    f"CASE WHEN state = 'dead' AND EXISTS (SELECT 1 FROM runs WHERE {_RUN_OF_JOB}"
+    f"CASE WHEN state IN ('dead', 'awaiting_approval') AND EXISTS (SELECT 1 FROM runs WHERE {_RUN_OF_JOB}"
     " AND runs.task_hash = jobs.task_hash AND runs.status = 'completed') THEN 'done' ELSE state END"
 )
-"""A dead letter whose run a person has since completed is done."""
+"""A job whose run a person has since completed is done."""
 
 KEPT_RUNS = (
     f"SELECT runs.id FROM jobs JOIN runs ON {_RUN_OF_JOB}"
-    " WHERE jobs.state IN ('waiting', 'running', 'paused', 'dead') AND runs.status <> 'completed'"
+    " WHERE jobs.state NOT IN ('done', 'dropped') AND runs.status <> 'completed'"
 )
 """The ids of the runs whose transcripts a job may still need."""
 
@@ -41,6 +43,7 @@ class JobState(StrEnum):
     WAITING = "waiting"
     RUNNING = "running"
     PAUSED = "paused"
+    AWAITING_APPROVAL = "awaiting_approval"
     DONE = "done"
     DEAD = "dead"
     DROPPED = "dropped"
@@ -153,14 +156,24 @@ class Jobs:
         return rows[0][0] if rows else None
 
     def call_off(self, name: str, key: str) -> bool:
-        """Make a dead letter of a job that waits or is paused. Says whether there was one."""
-        sql = f"{_SELECT} WHERE key = ? AND name = ? AND state IN ('waiting', 'paused') FOR UPDATE"
+        """Make a dead letter of an unfinished job that is not running. Says whether there was one."""
+        sql = f"{_SELECT} WHERE key = ? AND name = ? AND state IN {_IDLE} FOR UPDATE"
         with self._database.transaction() as tx:
             for row in tx.rows(sql, (key, name)):
                 why = {"reason": Reason.CANCELLED.value, "message": "It was stopped on request."}
                 _update(tx, JobRow(*row), state="dead", scope=None, **why)
                 return True
         return False
+
+    def requeue_decided(self) -> None:
+        """Queue the jobs again whose approval was decided, or whose run has gone on elsewhere."""
+        decided = (
+            f"state = 'awaiting_approval' AND EXISTS (SELECT 1 FROM runs WHERE {_RUN_OF_JOB}"
+            " AND runs.owner IS NULL AND (runs.status <> 'waiting' OR runs.interrupted = 1))"
+        )
+        if self._database.rows(f"SELECT 1 FROM jobs WHERE {decided} LIMIT 1"):
+            with self._database.transaction() as tx:
+                tx.run(f"UPDATE jobs SET state = 'waiting', changed = ? WHERE {decided}", (tx.now,))
 
     def due(self, most: int) -> list[JobRow]:
         """Oldest first, and without their tasks."""

@@ -1,19 +1,53 @@
-"""Checkpoints: an `Agent` run's history and tool calls, only ever added to, and only by its owner."""
+"""Checkpoints: an `Agent` run's history and tool calls.
+
+They are only ever added to, and only by the run's owner. The one exception is a person's decision on a call
+that waits for approval, which is recorded while the run has no owner.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from runcap._errors import AlreadyRunning, UsageError
 from runcap.store import _breakers
 from runcap.store._database import Database
-from runcap.store._rows import Entry, NewEntry, ToolRow, insert, put_entries, select
-from runcap.store._runs import check_epoch
+from runcap.store._rows import (
+    SELECT_RUNS,
+    Approval,
+    Entry,
+    NewEntry,
+    RunRow,
+    ToolRow,
+    insert,
+    put_entries,
+    select,
+)
+from runcap.store._runs import check_epoch, lock_runs
 
 _PROGRESS = ToolRow._fields[ToolRow._fields.index("verdict") :]
 _SAVE_TOOL = (
     f"{insert(ToolRow, 'tool_calls')} ON CONFLICT (run, step, place)"
     f" DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in _PROGRESS)}"
 )
+
+WAITS = "status = 'waiting' AND stop_reason <> 'cancelled'"
+"""The condition for a run that waits for approval, and that nobody has stopped since."""
+
+
+class WaitingRun(NamedTuple):
+    run: RunRow
+    calls: list[ToolRow]
+    """Those that nobody has decided on. If there are none, the run only needs to be resumed."""
+
+
+def waiting_runs(database: Database, most: int = 1000) -> list[WaitingRun]:
+    """The runs that wait for approval, with the longest wait first."""
+    runs = map(RunRow._make, database.rows(f"{SELECT_RUNS} WHERE {WAITS} ORDER BY ended LIMIT ?", (most,)))
+    sql = (
+        f"{select(ToolRow, 'tool_calls')} WHERE run = ? AND approval = 'pending'"
+        " AND step = (SELECT max(step) FROM tool_calls WHERE run = ?) ORDER BY place"
+    )
+    return [WaitingRun(run, [ToolRow(*row) for row in database.rows(sql, [run.id] * 2)]) for run in runs]
 
 
 class ToolHealth(NamedTuple):
@@ -48,6 +82,24 @@ class Journal:
                 _breakers.succeeded(tx, health.breaker)
                 return False
             return _breakers.failed(tx, health.breaker, health.policy, health.hint)
+
+    def decide(self, seen: RunRow, decisions: Mapping[ToolRow, Approval]) -> None:
+        """Record a person's decisions, all or none, provided that the run is still as they saw it."""
+        with self._database.transaction() as tx:
+            [run] = lock_runs(tx, [seen.id])
+            if run.owner or run.epoch != seen.epoch:
+                raise AlreadyRunning(f"Run {run.id} has been taken up by another process. Wait for it.")
+            which = "run = ? AND step = ? AND place = ?"
+            for call, decision in decisions.items():
+                [(stands,)] = tx.rows(f"SELECT approval FROM tool_calls WHERE {which}", call[:3])
+                if stands not in (Approval.PENDING, decision):
+                    raise UsageError(f"Call {call.approval_id} of run {run.id} was already {stands}.")
+                tx.run(
+                    f"UPDATE tool_calls SET approval = ?, decided = coalesce(decided, ?) WHERE {which}",
+                    (decision.value, tx.now, *call[:3]),
+                )
+            # The run now has work to do, so its job, or running its key again, resumes it.
+            tx.run("UPDATE runs SET interrupted = 1 WHERE id = ?", (run.id,))
 
     def entries(self, run_id: str, kind: str | None = None) -> list[Entry]:
         sql = "SELECT seq, time, kind, body FROM entries WHERE run = ? AND kind = coalesce(?, kind)"

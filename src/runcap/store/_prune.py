@@ -2,7 +2,8 @@
 
 - No call of the current month goes, in any time zone: a limit that is added later starts from them.
 - A run with a key keeps its row, and so its spend, for ever. So do the ancestors of any run that stays.
-- Live runs, runs with a hold and runs that a job still needs are not touched, nor are their calls.
+- Live runs, runs with a hold, runs that wait for approval and runs that a job still needs are not touched,
+  nor are their calls.
 - Rows are chosen with no lock held, and checked again in the short transaction that changes them.
 """
 
@@ -19,6 +20,7 @@ from runcap._settings import Settings
 from runcap.store._alerts import HOUR, TRAILING_HOURS
 from runcap.store._database import Database, Row, Transaction, marks
 from runcap.store._jobs import KEPT_RUNS
+from runcap.store._journal import WAITS
 
 log = logging.getLogger("runcap")
 
@@ -33,7 +35,7 @@ _LONGEST_PAUSE_SECONDS = 1
 
 _IN_USE = (
     "SELECT id FROM runs WHERE owner IS NOT NULL UNION SELECT run FROM calls WHERE owner IS NOT NULL"
-    f" UNION SELECT id FROM runs WHERE id IN ({KEPT_RUNS})"
+    f" UNION SELECT id FROM runs WHERE id IN ({KEPT_RUNS}) UNION SELECT id FROM runs WHERE {WAITS}"
 )
 
 

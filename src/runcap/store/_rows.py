@@ -1,5 +1,6 @@
 """The store's rows, field for column."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -146,6 +147,14 @@ class ToolState(StrEnum):
         return self not in (ToolState.OK, ToolState.EMPTY, ToolState.REPEATED)
 
 
+class Approval(StrEnum):
+    """Where a call stands that needs a person's consent."""
+
+    PENDING = "pending"
+    APPROVED = "approved"
+    DENIED = "denied"
+
+
 class ToolRow(NamedTuple):
     run: str
     step: int
@@ -163,6 +172,16 @@ class ToolRow(NamedTuple):
     seconds: float | None = None
     result_chars: int = 0
     result: str | None = None
+    approval: str | None = None
+    """An `Approval`, if the call needs one. Until it has run or been denied, its state is `started`."""
+    decided: float | None = None
+    """When a person approved or denied it."""
+
+    @property
+    def approval_id(self) -> str:
+        """The id by which a person approves exactly this call. Providers reuse their own ids."""
+        call = json.dumps([self.run, self.step, self.place, self.name, self.arguments])
+        return hashlib.sha256(call.encode()).hexdigest()[:10]
 
 
 class Entry(NamedTuple):

@@ -121,6 +121,11 @@ _SECOND: list[Step] = [
     ALTER TABLE pauses RENAME COLUMN terms TO fingerprint
     """,
     "CREATE INDEX runs_not_completed ON runs (started, status) WHERE status <> 'completed'",
+    """
+    ALTER TABLE tool_calls ADD COLUMN approval TEXT;
+    ALTER TABLE tool_calls ADD COLUMN decided DOUBLE PRECISION;
+    CREATE INDEX runs_waiting ON runs (ended) WHERE status = 'waiting'
+    """,
 ]
 
 MIGRATIONS: tuple[Sequence[Step], ...] = ([_FIRST], _SECOND)

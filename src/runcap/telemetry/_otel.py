@@ -103,7 +103,7 @@ def run_ended(run: RunRow) -> None:
             _open.pop(run.id, None)
         totals = {"runcap.run.usd": run.spent_nanos / NANOS_PER_USD, "runcap.run.steps": run.steps}
         span.set_attributes(ending | totals | _known({"runcap.run.scope": run.scope}))
-        if run.status not in (Status.COMPLETED, Status.COMPLETED_PARTIAL):
+        if run.status not in (Status.COMPLETED, Status.COMPLETED_PARTIAL, Status.WAITING):
             span.set_attribute("error.type", run.reason or run.status)
             span.set_status(StatusCode.ERROR)  # its message may quote the transcript
         span.end()
