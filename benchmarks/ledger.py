@@ -22,7 +22,7 @@ from pathlib import Path
 from runcap._budget import only
 from runcap._io import SYNC, finish
 from runcap._status import Basis, Outcome
-from runcap.gate._fit import Ask, Need
+from runcap.gate._ceilings import Demand, Need
 from runcap.gate._hold import Claim, breaker_policy, hold, new_call_id
 from runcap.runs import Plan, ending_for, open_run
 from runcap.store import Charge, Health
@@ -38,7 +38,7 @@ CAP_EACH = f'{ONE_CAP}each = "user"\n'
 def calls_a_second(environment, seconds, start, results):
     os.environ.update(environment)
     run = finish(open_run(SYNC, Plan("cap", only(usd=1000), labels={"user": os.getpid()})))
-    claim = Claim(Ask(Need(1000, 10), Need(100, 1), 1000, 256), "anthropic-messages", "localhost", "model")
+    claim = Claim(Demand(Need(1000, 10), Need(100, 1), 1000, 256), "anthropic-messages", "localhost", "model")
     health = Health(claim.breaker, breaker_policy(run), True, False)
 
     def call():

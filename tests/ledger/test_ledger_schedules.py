@@ -21,7 +21,7 @@ import runcap
 from runcap._budget import only
 from runcap._io import SYNC, finish
 from runcap._status import Basis, Outcome
-from runcap.gate._fit import Ask, Need
+from runcap.gate._ceilings import Demand, Need
 from runcap.gate._hold import Claim, hold, new_call_id
 from runcap.runs import Plan, open_run
 from runcap.store import Charge, Store, _ledger, open_store
@@ -182,10 +182,10 @@ class Schedule(RuleBasedStateMachine):
         run = self.model.runs[~which % len(self.model.runs)]
         live = copy.copy(run.live)
         live.store = self.workers[worker]
-        claim = Claim(Ask(Need(fixed * CENT, CENT), Need(1, 1), wanted, FLOOR), "api", "host", "model")
+        claim = Claim(Demand(Need(fixed * CENT, CENT), Need(1, 1), wanted, FLOOR), "api", "host", "model")
         try:
             placed = finish(hold(live, SYNC, new_call_id(), lambda: claim, wait_seconds=0))
-            answer = placed.output_tokens
+            answer = placed.verdict.output_tokens
         except runcap.Stopped as stop:
             answer = "crowded" if "in flight" in stop.message else "stopped"
         expected = self.model.decide(run, fixed, wanted)

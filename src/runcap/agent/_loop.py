@@ -30,7 +30,7 @@ from runcap.agent._judge import Judge, idle_talk
 from runcap.agent._provider import ModelClient
 from runcap.agent._result import Event, Result
 from runcap.agent._spec import Hook, Spec
-from runcap.gate import CLOSABLE, CLOSING_OUTPUT_TOKENS, Counted, looping
+from runcap.gate import CLOSABLE, CLOSING_OUTPUT_TOKENS, AgentCall, CountedRequest, looping
 from runcap.loops import is_miss
 from runcap.runs import LiveRun, current_run, ending_for, set_current_run
 from runcap.store import Ending, NewEntry, ToolHealth, ToolRow, ToolState
@@ -91,10 +91,12 @@ class Loop:
         self._closing_seconds = min((run.seconds_left() or 0) * CLOSING_TIME_SHARE, CLOSING_SECONDS)
         self._stream = False
         self.ending = Ending(Status.COMPLETED, Reason.DONE)
+        self._next_call = AgentCall()
         if state.counted and state.counted[1] == spec.terms:
             items, _, *tokens = state.counted
             body = spec.body(state.history[:items], provider, False, state.last == Taken.CLOSING)
-            provider.terms.earlier = Counted(json.dumps(body, default=str).encode(), *tokens)
+            earlier = CountedRequest(json.dumps(body, default=str).encode(), *tokens)
+            self._next_call = AgentCall(counted_tokens=earlier.input_tokens, earlier=earlier)
 
     async def events(self, *, stream: bool) -> Events:
         """Work until the run ends. Then `ending` says how."""
@@ -158,28 +160,30 @@ class Loop:
 
     async def _ask(self, pending: list[Json], closing: _Closing | None = None) -> Events:
         """One step: attempts until one gives a whole reply, which is saved."""
-        provider, terms = self._provider, self._provider.terms
-        terms.closing, terms.floor = closing is not None, closing.floor if closing else 0
-        body = self._spec.body(self._state.history + pending, provider, self._stream, terms.closing)
+        provider = self._provider
+        call = self._next_call._replace(closing=closing is not None, floor=closing.floor if closing else 0)
+        body = self._spec.body(self._state.history + pending, provider, self._stream, call.closing)
         for failures in range(1, self._run.settings.retries.attempts + 1):
             error, streamed = None, False
             try:
-                async with aclosing(provider.send(body)) as texts:
+                async with aclosing(provider.send(body, call)) as texts:
                     async for text in texts:
                         streamed = True
                         yield self._event("text", text=text)
             except (Stopped, *provider.errors) as raised:
                 error = raised
-            if (attempt := terms.attempt) is None:
+            if (attempt := provider.result) is None:
                 raise error or _failed(Reason.PROVIDER, "The client sent this call past the gate.")
 
-            reply = attempt.reply or Reply()
+            reply = attempt.reply
             problem = error if isinstance(error, Stopped) else _no_answer(reply)
             if reply.whole and reply.ending != Why.DISCARD and not problem:
                 taken, shortened = (Taken.CLOSING, closing.shortened) if closing else (_taken_as(reply), [])
                 step, spec = attempt.call.step, self._spec
                 await self._save(self._state.add_reply(step, taken, pending, reply, spec.terms, shortened))
-                terms.cached_tokens = attempt.call.input_tokens if attempt.call.cache_read_tokens else 0
+                counted = reply.usage.input_tokens if reply.usage else call.counted_tokens
+                cached = counted if attempt.call.cache_read_tokens else 0
+                self._next_call = AgentCall(counted_tokens=counted, cached_tokens=cached)
                 if self._stream and reply.text and not streamed:
                     yield self._event("text", self._state.step, text=reply.text)
                 yield self._event("spend", self._state.step)
@@ -187,16 +191,16 @@ class Loop:
 
             failure = _retry.failure_of(attempt)
             failure = failure._replace(why=provider.without_keys(failure.why))
-            if attempt.meter and attempt.meter.status < 300:
+            if attempt.status and attempt.status < 300:
                 why = str(problem or failure.why)
                 await self._note("discard", step=self._state.step + 1, why=why, text=reply.text)
                 yield self._event("discard", text=why)
             yield self._event("spend")
             if problem:
                 raise problem
-            await self._wait_to_retry(failure, failures)
+            await self._wait_to_retry(failure, failures, call.closing)
 
-    async def _wait_to_retry(self, failure: _retry.Failure, failures: int) -> None:
+    async def _wait_to_retry(self, failure: _retry.Failure, failures: int, closing: bool) -> None:
         run, settings, why = self._run, self._run.settings.retries, failure.why
         if not failure.retryable:
             raise _failed(Reason.PROVIDER, f"The provider will not answer this request: {why}.")
@@ -214,7 +218,7 @@ class Loop:
         while (rest := until - time.monotonic()) > 0:
             await self._io.sleep(min(rest, _NAP_SECONDS))
             stop = await self._do(run.stopped)
-            if stop and not (self._provider.terms.closing and stop.reason in CLOSABLE):
+            if stop and not (closing and stop.reason in CLOSABLE):
                 raise stop
 
     async def _close(self, stop: Stopped) -> Events:
@@ -231,7 +235,7 @@ class Loop:
                     async for event in events:
                         yield event
             except Stopped as refusal:
-                if refusal.reason in (Reason.USD, Reason.TOKENS) and not self._provider.terms.attempt:
+                if refusal.reason in (Reason.USD, Reason.TOKENS) and not self._provider.result:
                     continue
                 if refusal.reason in (Reason.STORE, Reason.CANCELLED):
                     self.ending = ending_for(refusal)

@@ -9,7 +9,7 @@ import httpx2
 from runcap._errors import UsageError
 from runcap._io import IO, on_threads
 from runcap.agent.history import BodyEncoder, Writer
-from runcap.gate import Terms
+from runcap.gate import AgentCall, Attempt, AttemptResult
 from runcap.runs import LiveRun
 from runcap.transport import Pin, http_client_of, pinned
 
@@ -44,7 +44,8 @@ class ModelClient:
             self._client, "middleware", None
         )
         self._encoder = BodyEncoder(writer.history_field) if is_plain else None
-        self.terms = Terms()
+        self._call = AgentCall()
+        self._attempt: Attempt | None = None
         self.host: str = self._client.base_url.host
         self.extra = {name: value for name, value in request.items() if name not in SDK_OPTIONS}
         self.extra |= self.extra.pop("extra_body", None) or {}
@@ -53,7 +54,7 @@ class ModelClient:
 
     def join(self, run: LiveRun) -> None:
         # The loop owns retries, so the SDK makes none.
-        self._pinned = pinned(self._client, Pin(run, self.terms), max_retries=0)
+        self._pinned = pinned(self._client, Pin(run, lambda: self._call, self._admitted), max_retries=0)
         self._idle_seconds = run.settings.retries.idle_seconds
 
     @property
@@ -62,11 +63,19 @@ class ModelClient:
         long = any(isinstance(cap, int) and cap > _LONGEST_UNSTREAMED_TOKENS for cap in caps)
         return long or bool(self.extra.get("stream"))
 
-    def send(self, body: dict[str, Any]) -> AsyncGenerator[str, None]:
-        """Yields a stream's text as it arrives. Afterwards `terms.attempt` says how it went."""
-        self.terms.attempt = None
+    @property
+    def result(self) -> AttemptResult | None:
+        """How the last `send` went. None if the gate did not admit it."""
+        return self._attempt.result if self._attempt else None
+
+    def send(self, body: dict[str, Any], call: AgentCall) -> AsyncGenerator[str, None]:
+        """Yields a stream's text as it arrives."""
+        self._call, self._attempt = call, None
         sending = self._send(body)
         return on_threads(sending) if self._io.is_async and not self._is_async else sending
+
+    def _admitted(self, attempt: Attempt) -> None:
+        self._attempt = attempt
 
     async def _send(self, body: dict[str, Any]) -> AsyncGenerator[str, None]:
         stream = bool(body.get("stream"))
@@ -76,7 +85,7 @@ class ModelClient:
             self._path, cast_to=httpx2.Response, options=options, stream=stream, **payload
         )
         response = await sent if self._is_async else sent
-        attempt = self.terms.attempt
+        attempt = self._attempt
         async with aclosing(self._chunks(response)) as chunks:
             async for _ in chunks:
                 if attempt and attempt.meter and (text := attempt.meter.take_text()):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runcap._settings import RetrySettings
 from runcap._status import Outcome
-from runcap.gate import Attempt
+from runcap.gate import AttemptResult
 
 LONGEST_WAIT_SECONDS = 3600
 """How long a run with no deadline obeys `Retry-After`."""
@@ -28,14 +28,14 @@ class Failure(NamedTuple):
     retry_after: float | None
 
 
-def failure_of(attempt: Attempt) -> Failure:
+def failure_of(attempt: AttemptResult) -> Failure:
     reply, headers = attempt.reply, attempt.headers
-    if attempt.meter and reply and reply.error:
-        why = f"HTTP {attempt.meter.status}, {reply.error.code}: {reply.error.message[:_MAX_ERROR_CHARS]}"
+    if reply.error:
+        why = f"HTTP {attempt.status}, {reply.error.code}: {reply.error.message[:_MAX_ERROR_CHARS]}"
         retryable = reply.error.retryable
     elif attempt.outcome == Outcome.CUT and headers.get("content-type", "").startswith("text/html"):
         why, retryable = "a web page came back, so check the base URL and any proxy", False
-    elif reply and reply.whole:
+    elif reply.whole:
         why, retryable = f"the provider withdrew its reply ({reply.stop_reason})", True
     else:
         why = _SILENT.get(attempt.outcome, f"the call ended as {attempt.outcome}")

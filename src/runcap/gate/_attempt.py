@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 from runcap import alerts, telemetry
 from runcap._errors import Stopped
@@ -11,11 +12,12 @@ from runcap._io import IO
 from runcap._status import Basis, Outcome
 from runcap._text import storable
 from runcap.gate import _refusals
-from runcap.gate._hold import Hold, breaker_policy, record_stop
-from runcap.loops import Babble
+from runcap.gate._decide import Refuse, tripped_by
+from runcap.gate._hold import Hold, breaker_policy, record_refusal
+from runcap.loops import StreamRepetition
 from runcap.pricing import Pricer
 from runcap.runs import LiveRun
-from runcap.store import Charge, Health
+from runcap.store import CallRow, Charge, Health
 from runcap.wire import Conversations, Ending, Meter, Reply, Request
 
 log = logging.getLogger("runcap")
@@ -24,10 +26,20 @@ _PROXY_STATUSES = frozenset({502, 504, 520, 524})
 """From a proxy, these say only that it lost the provider, who may have finished and billed the call."""
 
 
-class Attempt:
-    """A driver sends `body`, then calls `begin`, `feed` for each decoded chunk, and `end`.
+class AttemptResult(NamedTuple):
+    """How an attempt went."""
 
-    If anything goes wrong, or its reader leaves, the driver calls `fail` instead of `end`.
+    call: CallRow
+    outcome: Outcome
+    status: int | None
+    headers: Mapping[str, str]
+    reply: Reply
+
+
+class Attempt:
+    """The relay sends `body`, then calls `begin`, `feed` for each decoded chunk, and `end`.
+
+    If anything goes wrong, or its reader leaves, the relay calls `fail` instead of `end`.
     `feed` and `end` raise `Stopped` when the reply must not be taken for an answer.
     """
 
@@ -51,18 +63,28 @@ class Attempt:
         self.outcome = Outcome.PENDING
         self._io = io
         self._claim = hold.claim
-        self._hold = hold
+        self._verdict = hold.verdict
+        self._is_probe = hold.probe
         self._pricer = pricer
         self._conversations = conversations
-        self._babble = None if run.loops == "off" or run.row.watch else Babble()
+        self._repetition = None if run.loops == "off" or run.row.watch else StreamRepetition()
         # The run may end while a stream is still read. If that reaches its end, the truth replaces this.
         run.in_flight[self.call.id] = lambda: self._record(Charge(Outcome.ABANDONED, Basis.ASSUMED), None)
 
     @property
     def body(self) -> bytes:
-        return self.request.body(
-            self._hold.output_tokens if self._hold.lowered_by or self._adds_cap else None
-        )
+        verdict = self._verdict
+        return self.request.body(verdict.output_tokens if verdict.lowered_by or self._adds_cap else None)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether a stream's last event has been seen."""
+        return self.meter is not None and self.meter.done
+
+    @property
+    def result(self) -> AttemptResult:
+        status = self.meter.status if self.meter else None
+        return AttemptResult(self.call, self.outcome, status, self.headers, self.reply or Reply())
 
     @property
     def _adds_cap(self) -> bool:
@@ -71,11 +93,11 @@ class Attempt:
     def begin(self, status: int, headers: Mapping[str, str]) -> bool:
         """Says whether the reply is a stream. `headers` must match names in any case."""
         self.headers = headers
-        self.meter = Meter(self.request, status, headers.get("content-type", ""), self._hold.output_tokens)
+        self.meter = Meter(self.request, status, headers.get("content-type", ""), self._verdict.output_tokens)
         return self.meter.is_stream
 
     async def feed(self, chunk: bytes) -> bytes:
-        """Returns what the caller may see now. After that, if `meter.done`, call `end` for the rest."""
+        """Returns what the caller may see now. After that, if `has_ended`, call `end` for the rest."""
         assert self.meter
         self.run.heard_at = time.monotonic()
         passed = self.meter.feed(chunk)
@@ -83,7 +105,7 @@ class Attempt:
             return passed
         if (left := self.run.seconds_left()) is not None and left <= 0:
             raise await self.abort(self.run.out_of_time())
-        if self._babble and (verdict := self._babble.feed(self.meter.take_output())).action == "stop":
+        if self._repetition and (verdict := self._repetition.feed(self.meter.take_output())).action == "stop":
             raise await self.abort(_refusals.looping(verdict.evidence))
         return passed
 
@@ -96,8 +118,8 @@ class Attempt:
             if reply.whole:
                 self._conversations.answered(self.request, reply)
             elif self.meter.status in (400, 422) and self._adds_cap and _is_about_tokens(reply):
-                log.warning(_refusals.added_cap(self.request.model, self._hold.output_tokens))
-            if reply.whole and reply.ending == Ending.TRUNCATED and self._hold.lowered_by:
+                log.warning(_refusals.added_cap(self.request.model, self._verdict.output_tokens))
+            if reply.whole and reply.ending == Ending.TRUNCATED and self._verdict.lowered_by:
                 raise await self.run.store.do(self._io, lambda: self._cut_short(reply))
         return self.meter.rest()
 
@@ -156,7 +178,7 @@ class Attempt:
 
     def _record(self, charge: Charge, healthy: bool | None) -> None:
         run = self.run
-        health = Health(self._claim.breaker, breaker_policy(run), healthy, self._hold.probe)
+        health = Health(self._claim.breaker, breaker_policy(run), healthy, self._is_probe)
 
         def write() -> None:
             if settled := run.store.ledger.settle(self.call.id, charge, health):
@@ -169,14 +191,14 @@ class Attempt:
         run.in_flight.pop(self.call.id, None)
 
     def _cut_short(self, reply: Reply) -> Stopped:
-        run, ceiling = self.run, self._hold.lowered_by
+        run, ceiling = self.run, self._verdict.lowered_by
         assert ceiling
-        stop = _refusals.cut_short(ceiling, run.id, self._hold.output_tokens, self._claim.ask.wanted)
+        stop = _refusals.cut_short(ceiling, run.id, self._verdict.output_tokens, self._claim.demand.wanted)
         stop.partial = reply.body
-        if ceiling.affords(now=False) >= self._claim.ask.wanted:
+        if ceiling.affords(now=False) >= self._claim.demand.wanted:
             return stop  # only calls in flight were in its way, so the run may go on
-        record = partial(record_stop, stop=stop, ceilings=[ceiling])
-        run.store.lease.write(lambda: run.store.ledger.at(run.chain, run.labels, (), record))
+        record = partial(record_refusal, refusal=Refuse(stop, trips=tripped_by([ceiling])))
+        run.store.lease.write(lambda: run.store.ledger.at(run.chain, run.labels, (), "", record))
         return run.announce(stop)
 
 

@@ -5,17 +5,17 @@ from datetime import datetime
 from runcap._errors import Stopped
 from runcap._money import dollars
 from runcap._status import Reason
-from runcap.gate._fit import Ask, Ceiling
+from runcap.gate._ceilings import Ceiling, Demand
 from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose
 from runcap.store import ALL, Allowance, Breaker, Latch, zone_of
 
 _RESET = "It is a tripwire, so calls are refused until: runcap reset"
 
 
-def over(ceiling: Ceiling, run_id: str, ask: Ask) -> Stopped:
-    detail = f"the next call needs {_amount(ceiling, ceiling.need.at(ask.floor))}"
-    if ask.unbounded and ceiling.need.per_input_token:
-        detail += f" (with the allowance of unbounded_tokens under [gate], since {ask.unbounded})"
+def over(ceiling: Ceiling, run_id: str, demand: Demand) -> Stopped:
+    detail = f"the next call needs {_amount(ceiling, ceiling.need.at(demand.floor))}"
+    if demand.unbounded and ceiling.need.per_input_token:
+        detail += f" (with the allowance of unbounded_tokens under [gate], since {demand.unbounded})"
     if ceiling.reserved:
         detail += f" beside the {_amount(ceiling, ceiling.reserved)} set aside for a closing answer"
     return _stop(ceiling, run_id, f"was reached: {_amount(ceiling, ceiling.used)} used, and {detail}")

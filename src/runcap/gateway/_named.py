@@ -79,9 +79,7 @@ class NamedRuns:
             entry = await self._take_up(name, headers)
         self._open.move_to_end(name)
         entry.users += 1
-        if entry.run.settings is not settings:
-            # The gate's memory of the run holds the old prices.
-            entry.run.settings, entry.run.memory = settings, None
+        entry.run.settings = settings
         return entry.run
 
     async def give_back(self, run: LiveRun, refused: RuncapError | None) -> None:

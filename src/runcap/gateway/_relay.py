@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
@@ -13,8 +12,10 @@ from runcap._errors import RuncapError, Stopped
 from runcap._io import ASYNC
 from runcap._status import Outcome
 from runcap.gate import Attempt, Target, admit
+from runcap.gateway._aiohttp import AiohttpAdapter, AiohttpResponse
 from runcap.gateway._door import TurnedAway, describe, refusal
 from runcap.gateway._upstreams import Upstream
+from runcap.relay import Exchange
 from runcap.runs import LiveRun
 from runcap.wire import Api, error_body, error_event
 
@@ -33,8 +34,6 @@ _HOP_HEADERS = frozenset(
 _NOT_SENT_ON = _HOP_HEADERS | {"host", "expect", "accept-encoding", "x-http-method-override"}
 _NOT_SENT_BACK = _HOP_HEADERS | {"content-encoding", "alt-svc"}
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
-_DEADLINE_SLACK_SECONDS = 0.01
 
 
 def new_session() -> aiohttp.ClientSession:
@@ -112,55 +111,41 @@ class Relay:
         except (aiohttp.ClientError, TimeoutError) as error:
             if isinstance(error.__cause__, TurnedAway):
                 raise error.__cause__ from None
-            return self._lost(error)
+            return self._lost(error, was_sent=False)
 
     async def _attempted(self, attempt: Attempt) -> web.StreamResponse:
-        left = attempt.run.seconds_left()
-        seconds = LONGEST_CALL_SECONDS if left is None else min(left, LONGEST_CALL_SECONDS)
-        began = time.monotonic()
+        exchange = Exchange(AiohttpAdapter(self._send), attempt)
         try:
-            async with asyncio.timeout(seconds) as self._timeout:
+            async with asyncio.timeout(LONGEST_CALL_SECONDS) as self._timeout:
                 try:
-                    return await self._exchange(attempt)
+                    return await self._exchange(exchange)
                 finally:
                     self._timeout = None
-        except TimeoutError as error:
-            if isinstance(error, _NEVER_SENT):
-                await attempt.fail(Outcome.UNSENT)
-                return self._lost(error)
-            await attempt.fail(Outcome.ABANDONED if self._is_unheard else Outcome.TIMEOUT, fault=False)
-            if left is not None and time.monotonic() - began >= left - _DEADLINE_SLACK_SECONDS:
-                raise await attempt.abort(attempt.run.out_of_time()) from None
-            return self._lost(error)
-        except aiohttp.ClientError as error:
-            if self._stream is not None and attempt.meter and attempt.meter.done:
-                return self._stream  # it broke only after its last event
-            await attempt.fail(Outcome.UNSENT if isinstance(error, _NEVER_SENT) else Outcome.CUT)
-            return self._lost(error)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if self._stream is not None and attempt.has_ended:
+                return self._stream  # It broke only after its last event.
+            return self._lost(error, was_sent=attempt.outcome != Outcome.UNSENT)
         except asyncio.CancelledError:
             self._hang_up()
             raise
-        finally:
-            await attempt.fail(Outcome.ABANDONED, fault=False)
 
-    async def _exchange(self, attempt: Attempt) -> web.StreamResponse:
-        async with await self._send(attempt.body) as response:
-            if not attempt.begin(response.status, response.headers):
-                passed = b""
-                while chunk := await response.content.readany():
-                    passed += await attempt.feed(chunk)
-                body = passed + await attempt.end()
-                if response.status in _REDIRECTS:
-                    return self._redirected(response)
-                return web.Response(status=response.status, headers=_sent_back(response.headers), body=body)
-            assert attempt.meter
+    async def _exchange(self, exchange: Exchange[AiohttpResponse]) -> web.StreamResponse:
+        await exchange.send()
+        response = exchange.response.inner
+        if response.status in _REDIRECTS:
+            return self._redirected(response)
+        if not exchange.is_stream:
+            return web.Response(
+                status=response.status, headers=_sent_back(response.headers), body=exchange.body
+            )
+        try:
             stream = await self._begin(response)
-            while chunk := await response.content.readany():
-                await self._write(await attempt.feed(chunk))
-                if attempt.meter.done:
-                    await self._write(await attempt.end())
-            await self._write(await attempt.end())
+            async with contextlib.aclosing(exchange.chunks()) as chunks:
+                async for chunk in chunks:
+                    await self._write(chunk)
             return stream
+        finally:
+            await exchange.close()
 
     async def _invite(self, limit_bytes: int) -> None:
         request = self._request
@@ -177,7 +162,9 @@ class Relay:
                 raise _too_large(limit_bytes)
             yield chunk
 
-    async def _send(self, data: bytes | AsyncIterator[bytes] | None) -> aiohttp.ClientResponse:
+    async def _send(
+        self, data: aiohttp.Payload | bytes | AsyncIterator[bytes] | None
+    ) -> aiohttp.ClientResponse:
         request, upstream = self._request, self._upstream
         headers = [
             (name, value)
@@ -217,13 +204,13 @@ class Relay:
         )
         return refusal(self._api, TurnedAway(400, "redirect", message))
 
-    def _lost(self, error: Exception) -> web.StreamResponse:
+    def _lost(self, error: Exception, *, was_sent: bool) -> web.StreamResponse:
         """Not a refusal, so the client may try again. The error's own text may hold a proxy's password."""
         if self._stream is not None:
             self._hang_up()
             return self._stream
         where = f"{self._upstream.host}:{self._upstream.port} ({type(error).__name__})"
-        if isinstance(error, _NEVER_SENT):
+        if not was_sent:
             body = error_body(self._api, f"runcap: Could not reach {where}.", "runcap_upstream")
             return web.Response(status=502, body=body, content_type="application/json")
         # Not JSON, which tells a gate in front of this one that the call may have been billed.

@@ -4,7 +4,7 @@ import contextvars
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from runcap import alerts, telemetry
 from runcap._errors import Stopped
@@ -12,6 +12,9 @@ from runcap._settings import Settings
 from runcap._status import Reason
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 from runcap.store import Ending, Opened, RunRow, Store, check_epoch
+
+if TYPE_CHECKING:
+    from runcap.loops import Policy
 
 _current: contextvars.ContextVar["LiveRun | None"] = contextvars.ContextVar("runcap_run", default=None)
 
@@ -53,10 +56,8 @@ class LiveRun:
         self.chain = (row.id, *(ancestor.id for ancestor in opened.ancestors))
         self.is_ours = opened.is_ours
         self.is_new = opened.is_new
-        self.loops: Any = "off"
+        self.loops: Policy = "off"
         """The policy by which the gate judges the steps that it reads out of requests."""
-        self.memory: Any = None
-        """The gate's own: what it remembers of this run's requests."""
         self.in_flight: dict[str, Callable[[], None]] = {}
         """For each open hold, what charges it if its reader never comes back."""
         self.outer: LiveRun | None = None

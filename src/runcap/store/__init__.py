@@ -22,7 +22,7 @@ from runcap.store._breakers import Policy as BreakerPolicy
 from runcap.store._database import Database, unusable
 from runcap.store._jobs import DeadLetter, JobRow, JobState, Pause, dead_letters
 from runcap.store._journal import ToolHealth, WaitingRun, waiting_runs
-from runcap.store._ledger import ALL, Charge, Health, Latch, Position, Settled
+from runcap.store._ledger import ALL, Charge, Health, Latch, LockedPosition, Position, Settled
 from runcap.store._prune import month_start, prune, prune_if_due
 from runcap.store._queries import (
     RunBrief,
@@ -80,6 +80,7 @@ __all__ = [
     "JobRow",
     "JobState",
     "Latch",
+    "LockedPosition",
     "Nesting",
     "NewEntry",
     "Opened",

@@ -12,6 +12,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from runcap._errors import Stopped
 from runcap._settings import Limit
 from runcap._status import Basis, Outcome
 from runcap.store import _breakers, _usage
@@ -70,34 +71,47 @@ class Settled(NamedTuple):
     opened_breaker: bool
 
 
-class Position:
-    """Everything that binds one call, locked while the gate decides."""
+class Position(NamedTuple):
+    """Everything that binds one call."""
+
+    now: float
+    runs: Sequence[RunRow]
+    """The run first, then its ancestors."""
+    allowances: Sequence[Allowance]
+    latches: Sequence[Latch]
+    breaker: _breakers.Breaker
+
+
+class LockedPosition:
+    """A position that stays true until its transaction ends, and the writes that may follow from it."""
 
     def __init__(
-        self, tx: Transaction, chain: Sequence[str], labels: Mapping[str, str], limits: Sequence[Limit]
+        self,
+        tx: Transaction,
+        chain: Sequence[str],
+        labels: Mapping[str, str],
+        limits: Sequence[Limit],
+        breaker: str,
     ) -> None:
         self._tx = tx
         self._labels = labels
         tx.lock(PERIODS_LOCK, shared=True)
-        self.runs = lock_runs(tx, chain)
-        """The run first, then its ancestors."""
-        self.now = tx.now
-        self._periods = _usage.counted_periods(tx, self.now)
+        runs = lock_runs(tx, chain)
+        self._periods = _usage.counted_periods(tx, tx.now)
         _usage.lock(tx, self._periods, labels)
-        self.allowances = _usage.allowances(tx, limits, self._periods, labels)
-        names = [ALL, *(allowance.name for allowance in self.allowances if allowance.limit.latch)]
-        rows = tx.rows(f"SELECT * FROM latches WHERE name IN ({marks(names)})", names)
-        self.latches = [Latch(*row) for row in rows]
+        allowances = _usage.allowances(tx, limits, self._periods, labels)
+        names = [ALL, *(allowance.name for allowance in allowances if allowance.limit.latch)]
+        latches = [
+            Latch(*row) for row in tx.rows(f"SELECT * FROM latches WHERE name IN ({marks(names)})", names)
+        ]
+        self.position = Position(tx.now, runs, allowances, latches, _breakers.read(tx, breaker))
 
-    def breaker(self, name: str) -> _breakers.Breaker:
-        return _breakers.read(self._tx, name)
-
-    def let_through(self, breaker: _breakers.Breaker, policy: Policy) -> bool:
-        return _breakers.let_through(self._tx, breaker, policy)
+    def let_through(self, policy: Policy) -> bool:
+        return _breakers.let_through(self._tx, self.position.breaker, policy)
 
     def hold(self, call: CallRow, reserved: tuple[int, int] | None) -> None:
         """`reserved` is the nanos and tokens that the run sets aside from now on."""
-        tx, run = self._tx, self.runs[0]
+        tx, run = self._tx, self.position.runs[0]
         tx.run(_INSERT_CALL, call)
         _move(tx, call, self._periods, self._labels, _counts(call), attempts=run.attempts + 1)
         for ancestor in call.ancestors.split():
@@ -108,11 +122,11 @@ class Position:
             )
         revive(tx, run, call.owner)
 
-    def stop(self, reason: str, scope: str, message: str) -> None:
-        put_stop(self._tx, self.runs[0].id, reason, scope, message)
+    def stop(self, stop: Stopped) -> None:
+        put_stop(self._tx, self.position.runs[0].id, stop.reason, stop.scope, stop.message)
 
-    def trip(self, name: str, reason: str) -> None:
-        put_latch(self._tx, name, reason, self.runs[0].id)
+    def trip(self, allowance: Allowance, reason: str) -> None:
+        put_latch(self._tx, allowance.name, reason, self.position.runs[0].id)
 
 
 def put_latch(tx: Transaction, name: str, reason: str, run: str | None) -> None:
@@ -170,10 +184,11 @@ class Ledger:
         chain: Sequence[str],
         labels: Mapping[str, str],
         limits: Sequence[Limit],
-        decide: Callable[[Position], T],
+        breaker: str,
+        act: Callable[[LockedPosition], T],
     ) -> T:
-        """Let `decide` read a run's position and act on it, in one transaction."""
-        return self._counted(limits, lambda tx: decide(Position(tx, chain, labels, limits)))
+        """Let `act` read a run's position and act on it, in one transaction."""
+        return self._counted(limits, lambda tx: act(LockedPosition(tx, chain, labels, limits, breaker)))
 
     def allowances(self, limits: Sequence[Limit]) -> list[Allowance]:
         """Every allowance of these limits that is in use now; at least one for each."""

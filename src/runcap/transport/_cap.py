@@ -14,7 +14,7 @@ from runcap.loops import Policy, check_policy
 from runcap.runs import LiveRun, Plan, current_run, ending_for, enter, leave, open_run
 from runcap.store import RunRow
 from runcap.transport._guard import Client, pinned
-from runcap.transport._relay import Pin
+from runcap.transport._transports import Pin
 
 
 class Run:

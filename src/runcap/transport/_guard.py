@@ -10,8 +10,8 @@ from runcap._errors import Stopped, UsageError
 from runcap._settings import load_settings
 from runcap.gate import WEBSOCKET, check_unmetered
 from runcap.runs import LiveRun, current_run
-from runcap.transport._relay import Pin
-from runcap.transport._transports import AsyncTransport, Guarded, SyncTransport
+from runcap.transport._httpx import SIGNER
+from runcap.transport._transports import AsyncTransport, Guarded, Pin, SyncTransport
 
 Client = TypeVar("Client")
 _HTTP = (httpx2.Client, httpx2.AsyncClient)
@@ -72,15 +72,27 @@ def _wrap(http: Any, pin: Pin | None) -> None:
 
 def _hook_sdk(client: Any, pin: Pin | None) -> None:
     """Close the two ways around an SDK client's transport: a copy with another one, and WebSockets."""
-    client.copy = client.with_options = partial(_guarded_copy, client, pin)
+    _hook_methods(client, pin)
     _bar_websockets(client)
+
+
+def _hook_methods(client: Any, pin: Pin | None) -> None:
+    client.copy = client.with_options = partial(_guarded_copy, client, pin)
+    client._build_request = partial(_with_signer, client)
+
+
+def _with_signer(client: Any, *arguments: Any, **options: Any) -> httpx2.Request:
+    """Some clients sign a request before its transport sees it, so the transport must be able to sign too."""
+    request: httpx2.Request = type(client)._build_request(client, *arguments, **options)
+    request.extensions[SIGNER] = client._prepare_request
+    return request
 
 
 def _guarded_copy(client: Any, pin: Pin | None, **options: Any) -> Any:
     twin = type(client).copy(client, **options)
     if twin._client is not client._client:
         return pinned(twin, pin) if pin else guard(twin)
-    twin.copy = twin.with_options = partial(_guarded_copy, twin, pin)
+    _hook_methods(twin, pin)
     if options.get("websocket_base_url"):
         _bar_websockets(twin)
     return twin

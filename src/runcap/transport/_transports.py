@@ -1,12 +1,27 @@
 """The httpx2 transports that put the gate in front of a client's own."""
 
-from collections.abc import AsyncIterator
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import httpx2
 
-from runcap._io import ASYNC, SYNC, finish
-from runcap.transport._relay import Pin, relay
+from runcap._errors import Stopped
+from runcap._io import finish
+from runcap.gate import AgentCall, Attempt, Target, admit, metered_api
+from runcap.relay import Exchange
+from runcap.runs import LiveRun, current_run
+from runcap.transport._errors import for_sdk
+from runcap.transport._httpx import HttpxAdapter, response_of
+
+
+class Pin(NamedTuple):
+    """Ties a client to one run, in place of the current one."""
+
+    run: LiveRun
+    agent_call: Callable[[], AgentCall | None] = lambda: None
+    """Gives what an `Agent` tells the gate about the call that it is making."""
+    admitted: Callable[[Attempt], None] = lambda attempt: None
+    """Is given each attempt that the gate admits."""
 
 
 class Guarded:
@@ -20,7 +35,7 @@ class Guarded:
 
 class SyncTransport(Guarded, httpx2.BaseTransport):
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        return finish(relay(_SyncLine(self), self.pin, request))
+        return finish(_relay(HttpxAdapter(request, self.inner.handle_request, False, self.traces), self.pin))
 
     def __enter__(self) -> Self:
         if not self.pin:
@@ -34,7 +49,9 @@ class SyncTransport(Guarded, httpx2.BaseTransport):
 
 class AsyncTransport(Guarded, httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        return await relay(_AsyncLine(self), self.pin, request)
+        return await _relay(
+            HttpxAdapter(request, self.inner.handle_async_request, True, self.traces), self.pin
+        )
 
     async def __aenter__(self) -> Self:
         if not self.pin:
@@ -46,40 +63,19 @@ class AsyncTransport(Guarded, httpx2.AsyncBaseTransport):
             await self.inner.aclose()
 
 
-class _Line:
-    def __init__(self, transport: Guarded) -> None:
-        self._inner = transport.inner
-        self.traces = transport.traces
-
-
-class _SyncLine(_Line):
-    io = SYNC
-
-    async def read(self, request: httpx2.Request) -> bytes:
-        return request.read()
-
-    async def send(self, request: httpx2.Request) -> Any:
-        return self._inner.handle_request(request)
-
-    async def chunks(self, response: httpx2.Response) -> AsyncIterator[bytes]:
-        for chunk in response.iter_bytes():
-            yield chunk
-
-    async def close(self, response: httpx2.Response) -> None:
-        response.close()
-
-
-class _AsyncLine(_Line):
-    io = ASYNC
-
-    async def read(self, request: httpx2.Request) -> bytes:
-        return await request.aread()
-
-    async def send(self, request: httpx2.Request) -> Any:
-        return await self._inner.handle_async_request(request)
-
-    def chunks(self, response: httpx2.Response) -> AsyncIterator[bytes]:
-        return response.aiter_bytes()
-
-    async def close(self, response: httpx2.Response) -> None:
-        await response.aclose()
+async def _relay(adapter: HttpxAdapter, pin: Pin | None) -> httpx2.Response:
+    run, request, url = pin.run if pin else current_run(), adapter.request, adapter.request.url
+    try:
+        attempt = None
+        if api := metered_api(run, request.method, url.path, upgrade="upgrade" in request.headers):
+            target = Target(api, url.host, url.port or (443 if url.scheme == "https" else 80), url.path)
+            attempt = await admit(run, adapter.io, target, await adapter.body(), pin and pin.agent_call())
+        if attempt is None:
+            return await adapter.pass_on(request)
+        if pin:
+            pin.admitted(attempt)
+        exchange = Exchange(adapter, attempt)
+        await exchange.send()
+        return response_of(exchange)
+    except Stopped as stop:
+        raise for_sdk(stop) from None

@@ -17,12 +17,10 @@ _CAP_FIELDS = {
 _RESPONSES_MIN_CAP = 16
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Conversation:
     """One object for all the requests that extend one history, step by step."""
 
-    watcher: Any = None
-    """Free for the caller's use."""
     tip: int | None = field(default=None, repr=False)
     """Identifies the longest of those requests."""
 
