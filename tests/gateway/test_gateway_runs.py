@@ -1,4 +1,4 @@
-"""How the long-running gateway turns requests into runs, and watch mode at every door."""
+"""How the long-running gateway turns requests into runs, and watch mode through every way in."""
 
 import asyncio
 import json

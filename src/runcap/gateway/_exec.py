@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from runcap._errors import RuncapError, Stopped, UsageError
 from runcap._io import ASYNC
 from runcap._status import Reason, Status
-from runcap.gateway._door import Door
+from runcap.gateway._access import AccessPolicy
 from runcap.gateway._server import Server, listen
 from runcap.gateway._wiring import LOOPBACK, Wiring, enclosing
 from runcap.loops import Policy
@@ -59,15 +59,15 @@ class _OneRun:
     async def check(self) -> None:
         await self.only.store.do(ASYNC, self.only.stopped)
 
-    async def take(self, headers: Mapping[str, str]) -> LiveRun:
+    async def acquire(self, headers: Mapping[str, str]) -> LiveRun:
         self.last_refusal = None
         return self.only
 
-    async def give_back(self, run: LiveRun, refused: RuncapError | None) -> None:
+    async def release(self, run: LiveRun, refused: RuncapError | None) -> None:
         if refused:
-            self.turned_away(refused)
+            self.rejected(refused)
 
-    def turned_away(self, error: RuncapError) -> None:
+    def rejected(self, error: RuncapError) -> None:
         self.last_refusal, self.refused_at = error, time.monotonic()
         self.refused_count += 1
         if str(error) not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
@@ -93,7 +93,7 @@ async def _execute(command: Sequence[str], plan: Plan, loops: Policy) -> Summary
         run = await open_run(ASYNC, plan, outer.run)
         run.loops, began = loops, run.store.database.now()
         runs, summary = _OneRun(run), Summary(run.row)
-        server = Server(Door(wiring.routes, directions="It belongs to one `runcap exec`."), runs)
+        server = Server(AccessPolicy(wiring.routes, not_found_hint="It belongs to one `runcap exec`."), runs)
         try:
             await server.start(listener)
             summary.stop = await _stop_of(run)

@@ -27,7 +27,7 @@ _REPEAT_SECONDS = 60
 
 
 @dataclass
-class _Open:
+class _OpenRun:
     run: LiveRun
     users: int = 0
     used_at: float = field(default_factory=time.monotonic)
@@ -58,33 +58,33 @@ class NamedRuns:
         self._loops = loops
         self._watch = watch
         self._say = say
-        self._open: OrderedDict[str, _Open] = OrderedDict()
+        self._open: OrderedDict[str, _OpenRun] = OrderedDict()
         """Least recently used first."""
         self._changing = asyncio.Lock()
         """A remote store is awaited, and one name must not be opened twice, or while it is ended."""
-        self._said: set[str] = set()
-        self._said_since = time.monotonic()
+        self._logged: set[str] = set()
+        self._logged_since = time.monotonic()
 
     async def check(self) -> None:
         self._settings()
         await with_store(ASYNC, None, lambda: open_store().ledger.latches())
 
-    async def take(self, headers: Mapping[str, str]) -> LiveRun:
+    async def acquire(self, headers: Mapping[str, str]) -> LiveRun:
         settings = self._settings()
         header = next((header for header in RUN_HEADERS if headers.get(header)), None)
         if header is None:
             return await self._begin(None, headers)
         name = check_name(f"The header {header}", headers[header])
         if (entry := self._open.get(name)) is None or entry.is_stopped:
-            entry = await self._take_up(name, headers)
+            entry = await self._reopen(name, headers)
         self._open.move_to_end(name)
         entry.users += 1
         entry.run.settings = settings
         return entry.run
 
-    async def give_back(self, run: LiveRun, refused: RuncapError | None) -> None:
+    async def release(self, run: LiveRun, refused: RuncapError | None) -> None:
         if refused:
-            self._tell(f"Run {run.id if run.row.key else 'without a name'}: {refused}")
+            self._log(f"Run {run.id if run.row.key else 'without a name'}: {refused}")
         if run.row.key is None:
             return await _end(run, refused)
         entry = self._open[run.row.key]
@@ -94,17 +94,17 @@ class NamedRuns:
             entry.is_stopped = await run.store.do(ASYNC, lambda: _is_stopped(run))
         if entry.is_stopped and not entry.users:
             async with self._changing:
-                await self._retire(run.row.key)
+                await self._end_if_unused(run.row.key)
         return None
 
-    def turned_away(self, error: RuncapError) -> None:
-        self._tell(str(error))
+    def rejected(self, error: RuncapError) -> None:
+        self._log(str(error))
 
     async def end_idle(self, seconds: float = IDLE_SECONDS) -> None:
         async with self._changing:
             for name, entry in list(self._open.items()):
                 if time.monotonic() - entry.used_at >= seconds:
-                    await self._retire(name)
+                    await self._end_if_unused(name)
 
     def _settings(self) -> Settings:
         settings = load_settings()
@@ -112,16 +112,16 @@ class NamedRuns:
             check_standing_limit(settings)
         return settings
 
-    async def _take_up(self, name: str, headers: Mapping[str, str]) -> _Open:
+    async def _reopen(self, name: str, headers: Mapping[str, str]) -> _OpenRun:
         """Opening a run anew lifts a stop that a standing limit caused, so that a new day is a new chance."""
         async with self._changing:
             if (entry := self._open.get(name)) and entry.is_stopped:
-                await self._retire(name)
+                await self._end_if_unused(name)
             if name not in self._open:
                 idle = (other for other, entry in self._open.items() if not entry.users)
                 if len(self._open) >= MAX_OPEN_RUNS and (oldest := next(idle, None)):
-                    await self._retire(oldest)
-                self._open[name] = _Open(await self._begin(name, headers))
+                    await self._end_if_unused(oldest)
+                self._open[name] = _OpenRun(await self._begin(name, headers))
             return self._open[name]
 
     async def _begin(self, name: str | None, headers: Mapping[str, str]) -> LiveRun:
@@ -135,17 +135,17 @@ class NamedRuns:
         run.loops = self._loops
         return run
 
-    async def _retire(self, name: str) -> None:
+    async def _end_if_unused(self, name: str) -> None:
         if (entry := self._open.get(name)) and not entry.users:
             del self._open[name]
             await _end(entry.run, None)
 
-    def _tell(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         """A client that insists must not flood the log."""
-        if time.monotonic() - self._said_since > _REPEAT_SECONDS:
-            self._said, self._said_since = set(), time.monotonic()
-        if text not in self._said and len(self._said) < MAX_OPEN_RUNS:
-            self._said.add(text)
+        if time.monotonic() - self._logged_since > _REPEAT_SECONDS:
+            self._logged, self._logged_since = set(), time.monotonic()
+        if text not in self._logged and len(self._logged) < MAX_OPEN_RUNS:
+            self._logged.add(text)
             with contextlib.suppress(OSError):  # nobody reads the log any more
                 self._say(f"runcap: {text}")
 

@@ -12,8 +12,8 @@ from runcap._errors import RuncapError, Stopped
 from runcap._io import ASYNC
 from runcap._status import Outcome
 from runcap.gate import Attempt, Target, admit
+from runcap.gateway._access import RequestRejected, describe, refusal
 from runcap.gateway._aiohttp import AiohttpAdapter, AiohttpResponse
-from runcap.gateway._door import TurnedAway, describe, refusal
 from runcap.gateway._upstreams import Upstream
 from runcap.relay import Exchange
 from runcap.runs import LiveRun
@@ -48,7 +48,7 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class Relay:
-    """Runs in a task of its own, which outlives a client that leaves once money is at stake."""
+    """RunSource in a task of its own, which outlives a client that leaves once money is at stake."""
 
     def __init__(
         self, session: aiohttp.ClientSession, request: web.BaseRequest, upstream: Upstream, path: str
@@ -77,7 +77,7 @@ class Relay:
             message = (
                 f"A body compressed with {encoding[:40]} cannot be metered. Turn request compression off."
             )
-            raise TurnedAway(400, "unmetered", message)
+            raise RequestRejected(400, "unmetered", message)
         await self._invite(MAX_BODY_BYTES)
         return b"".join([chunk async for chunk in self._incoming(MAX_BODY_BYTES)])
 
@@ -109,7 +109,7 @@ class Relay:
                     await self._write(chunk)
                 return stream
         except (aiohttp.ClientError, TimeoutError) as error:
-            if isinstance(error.__cause__, TurnedAway):
+            if isinstance(error.__cause__, RequestRejected):
                 raise error.__cause__ from None
             return self._lost(error, was_sent=False)
 
@@ -202,7 +202,7 @@ class Relay:
             f"{self._upstream.host} answered with a redirect ({response.status}), which the gateway does not"
             " follow. Set the upstream to the provider's final address."
         )
-        return refusal(self._api, TurnedAway(400, "redirect", message))
+        return refusal(self._api, RequestRejected(400, "redirect", message))
 
     def _lost(self, error: Exception, *, was_sent: bool) -> web.StreamResponse:
         """Not a refusal, so the client may try again. The error's own text may hold a proxy's password."""
@@ -221,6 +221,6 @@ def _sent_back(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers.items() if name.lower() not in _NOT_SENT_BACK]
 
 
-def _too_large(limit_bytes: int) -> TurnedAway:
+def _too_large(limit_bytes: int) -> RequestRejected:
     message = f"The body is larger than {limit_bytes // 2**20:,} MiB, the gateway's limit. Send less at once."
-    return TurnedAway(413, "too_large", message)
+    return RequestRejected(413, "too_large", message)

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from runcap._errors import RuncapError, UsageError
 from runcap.gate import metered_api
-from runcap.gateway._door import Door, TurnedAway, check_path, refusal
+from runcap.gateway._access import AccessPolicy, RequestRejected, check_path, refusal
 from runcap.gateway._relay import Relay, new_session
 from runcap.gateway._upstreams import Upstream
 from runcap.runs import LiveRun
@@ -24,7 +24,7 @@ _BACKLOG = 4096
 _BODY_SECONDS = 600
 
 
-class Runs(Protocol):
+class RunSource(Protocol):
     """How requests become runs."""
 
     @property
@@ -34,11 +34,11 @@ class Runs(Protocol):
     async def check(self) -> None:
         """Raise if every call would be refused."""
 
-    async def take(self, headers: Mapping[str, str]) -> LiveRun: ...
+    async def acquire(self, headers: Mapping[str, str]) -> LiveRun: ...
 
-    async def give_back(self, run: LiveRun, refused: RuncapError | None) -> None: ...
+    async def release(self, run: LiveRun, refused: RuncapError | None) -> None: ...
 
-    def turned_away(self, error: RuncapError) -> None:
+    def rejected(self, error: RuncapError) -> None:
         """A request was refused before it had a run."""
 
 
@@ -51,8 +51,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    def __init__(self, door: Door, runs: Runs) -> None:
-        self._door = door
+    def __init__(self, access: AccessPolicy, runs: RunSource) -> None:
+        self._access = access
         self._runs = runs
         self._session = new_session()
         self._calls: set[asyncio.Task[web.StreamResponse]] = set()
@@ -89,28 +89,30 @@ class Server:
         await self._session.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        door, headers = self._door, request.headers
-        upstream, path = door.find(request.rel_url.raw_path, headers)
+        access, headers = self._access, request.headers
+        upstream, path = access.find(request.rel_url.raw_path, headers)
         api = upstream.api if upstream else Api.ANTHROPIC if "anthropic-version" in headers else Api.CHAT
         try:
-            door.check_origin(headers)
+            access.check_origin(headers)
             if self._is_closing:
                 return _closing()
             if upstream is None and path == "/health":
                 return await self._health()
-            door.check_token(headers)
+            access.check_token(headers)
             if upstream is None:
-                raise TurnedAway(404, "not_found", f"The gateway serves no such path. {door.directions}")
+                raise RequestRejected(
+                    404, "not_found", f"The gateway serves no such path. {access.not_found_hint}"
+                )
             if headers.get("upgrade", "").lower() == "websocket":
                 # 426 makes Codex fall back to HTTP at once.
-                raise TurnedAway(426, "unmetered", "A WebSocket cannot be metered. Use HTTP.")
+                raise RequestRejected(426, "unmetered", "A WebSocket cannot be metered. Use HTTP.")
             check_path(request.method, path)
-        except TurnedAway as error:
+        except RequestRejected as error:
             return refusal(api, error)
         try:
             return await self._relay(request, upstream.chosen_by(headers), path)
         except RuncapError as error:
-            self._runs.turned_away(error)
+            self._runs.rejected(error)
             return refusal(api, error)
         except Exception:
             log.exception("The gateway failed on a request.")
@@ -125,7 +127,7 @@ class Server:
             async with asyncio.timeout(_BODY_SECONDS):
                 body = await relay.read()
         except (TimeoutError, ConnectionError, web.RequestPayloadError):
-            raise TurnedAway(400, "body", "The request's body did not arrive whole.") from None
+            raise RequestRejected(400, "body", "The request's body did not arrive whole.") from None
         if self._is_closing:
             return _closing()
         call = asyncio.create_task(self._call(relay, request.headers, api, body))
@@ -141,18 +143,18 @@ class Server:
     async def _call(
         self, relay: Relay, headers: Mapping[str, str], api: Api, body: bytes
     ) -> web.StreamResponse:
-        run = await self._runs.take(headers)
+        run = await self._runs.acquire(headers)
         try:
             return await relay.metered(run, api, body)
         finally:
-            await self._runs.give_back(run, relay.refused)
+            await self._runs.release(run, relay.refused)
 
     async def _health(self) -> web.Response:
         """It needs no token, so it says nothing of the cause."""
         try:
             await self._runs.check()
         except RuncapError as error:
-            self._runs.turned_away(error)
+            self._runs.rejected(error)
             return web.json_response({"status": "refusing"}, status=503)
         return web.json_response({"status": "ok"})
 

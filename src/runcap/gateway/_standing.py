@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 
 from runcap._budget import Budget
 from runcap._errors import UsageError
-from runcap.gateway._door import Door, is_loopback
+from runcap.gateway._access import AccessPolicy, is_loopback
 from runcap.gateway._named import NamedRuns
 from runcap.gateway._server import Server, listen
-from runcap.gateway._upstreams import ANTHROPIC, OPENAI, Provider, Upstream, configured_url, upstream_at
+from runcap.gateway._upstreams import ANTHROPIC, OPENAI, ClientSetting, Upstream, configured_url, upstream_at
 from runcap.loops import Policy
 
 MIN_TOKEN_CHARS = 16
@@ -37,15 +37,15 @@ def serve(
     _check_token(host, token)
     anthropic = _upstream(ANTHROPIC, anthropic_url, "--anthropic-url")
     openai = _upstream(OPENAI, openai_url, "--openai-url")
-    directions = "Anthropic's base URL is the gateway's address, and OpenAI's is that with /v1."
-    door = Door({"/v1": openai}, token, directions, anthropic)
+    not_found_hint = "Anthropic's base URL is the gateway's address, and OpenAI's is that with /v1."
+    access = AccessPolicy({"/v1": openai}, token, not_found_hint, anthropic)
     runs = NamedRuns(budget, labels, loops, watch, say)
 
     async def main() -> None:
         await runs.check()
         with listen(host, port) as listener:
             banner = _banner(host, listener.getsockname()[1], anthropic, openai, watch)
-            await _serve(Server(door, runs), runs, listener, lambda: say(banner))
+            await _serve(Server(access, runs), runs, listener, lambda: say(banner))
 
     asyncio.run(main())
 
@@ -82,19 +82,19 @@ def _check_token(host: str, token: str | None) -> None:
         )
 
 
-def _upstream(provider: Provider, given: str | None, flag: str) -> Upstream:
-    return upstream_at(given or configured_url(provider), provider.api, flag if given else provider.variable)
+def _upstream(setting: ClientSetting, given: str | None, flag: str) -> Upstream:
+    return upstream_at(given or configured_url(setting), setting.api, flag if given else setting.variable)
 
 
 def _banner(host: str, port: int, anthropic: Upstream, openai: Upstream, watch: bool) -> str:
     origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     lines = [f"runcap: The gateway is {'watching' if watch else 'listening'} on {origin}. Give its clients:"]
     served = ((ANTHROPIC, anthropic, "--anthropic-url", ""), (OPENAI, openai, "--openai-url", "/v1"))
-    for provider, upstream, flag, path in served:
+    for setting, upstream, flag, path in served:
         if upstream.port == port and (upstream.host == host or is_loopback(upstream.host)):
             raise UsageError(
                 f"The gateway would relay to itself, at {upstream.base}. Give the provider's address in"
-                f" {flag}, and set {provider.variable} only for clients."
+                f" {flag}, and set {setting.variable} only for clients."
             )
-        lines.append(f"  export {provider.variable}={origin}{path}  # to {upstream.host}")
+        lines.append(f"  export {setting.variable}={origin}{path}  # to {upstream.host}")
     return "\n".join(lines)

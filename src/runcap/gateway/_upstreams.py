@@ -12,28 +12,30 @@ from runcap._errors import UsageError
 from runcap.wire import Api
 
 
-class Provider(NamedTuple):
+class ClientSetting(NamedTuple):
+    """The environment variable from which a provider's clients take their base URL."""
+
     route: str
     """The path under which a private gateway serves it."""
     api: Api
-    """Whose error format its clients read."""
+    """The protocol whose error format those clients read."""
     default_url: str
     variable: str
     aliases: tuple[str, ...]
     """Variables that some frameworks read before that one."""
 
 
-ANTHROPIC = Provider(
+ANTHROPIC = ClientSetting(
     "/anthropic",
     Api.ANTHROPIC,
     "https://api.anthropic.com",
     "ANTHROPIC_BASE_URL",
     ("ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
 )
-OPENAI = Provider(
+OPENAI = ClientSetting(
     "/openai/v1", Api.CHAT, "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_BASE",)
 )
-PROVIDERS = (ANTHROPIC, OPENAI)
+CLIENT_SETTINGS = (ANTHROPIC, OPENAI)
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class Upstream:
         return self.for_chatgpt if self.for_chatgpt and "chatgpt-account-id" in headers else self
 
 
-def configured_url(provider: Provider) -> str:
-    return os.environ.get(provider.variable) or provider.default_url
+def configured_url(setting: ClientSetting) -> str:
+    return os.environ.get(setting.variable) or setting.default_url
 
 
 def upstream_at(text: str, api: Api, source: str) -> Upstream:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runcap.gateway._claude import check_claude
 from runcap.gateway._codex import CHATGPT_URL, find_codex
-from runcap.gateway._upstreams import OPENAI, PROVIDERS, Upstream, configured_url, upstream_at
+from runcap.gateway._upstreams import CLIENT_SETTINGS, OPENAI, Upstream, configured_url, upstream_at
 from runcap.runs import LiveRun, surroundings
 from runcap.store import Opened
 from runcap.wire import Api
@@ -53,11 +53,11 @@ class Wiring:
         self._private = f"/{secrets.token_hex(12)}"
         self._outer = outer
         self._variables: dict[str, str] = {}
-        for provider in PROVIDERS:
-            url = self._add(provider.route, configured_url(provider), provider.api, provider.variable)
-            self._variables[provider.variable] = url
-            for name in filter(os.environ.get, provider.aliases):
-                self._variables[name] = self._add(f"/{name.lower()}", os.environ[name], provider.api, name)
+        for setting in CLIENT_SETTINGS:
+            url = self._add(setting.route, configured_url(setting), setting.api, setting.variable)
+            self._variables[setting.variable] = url
+            for name in filter(os.environ.get, setting.aliases):
+                self._variables[name] = self._add(f"/{name.lower()}", os.environ[name], setting.api, name)
         if codex := find_codex(command):
             url = self._add("/codex", codex.url or configured_url(OPENAI), Api.RESPONSES, codex.setting)
             self.command = codex.pointed_at(url)

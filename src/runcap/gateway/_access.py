@@ -1,4 +1,4 @@
-"""Who may come in, and where a request leads. Nothing here knows of money."""
+"""Which requests the gateway accepts, and which upstream each is for. Nothing here knows of money."""
 
 import hmac
 import ipaddress
@@ -22,7 +22,7 @@ _PLAIN_PATH = re.compile(r"(?:/[\w.:@+=~-]++)*+/?", re.ASCII)
 _CLIMBS = re.compile(r"(?:^|[/\\])\.\.?(?:$|[/\\;])")
 
 
-class TurnedAway(RuncapError):
+class RequestRejected(RuncapError):
     """A request that is refused before the gate sees it."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
@@ -39,7 +39,7 @@ def describe(error: RuncapError) -> tuple[str, str]:
 
 def refusal(api: Api, error: RuncapError) -> web.Response:
     """400 is the one status that both Claude Code and Codex show and do not retry."""
-    status = error.status if isinstance(error, TurnedAway) else 400
+    status = error.status if isinstance(error, RequestRejected) else 400
     return web.Response(
         status=status,
         body=error_body(api, *describe(error), is_stop=status == 400),
@@ -63,28 +63,28 @@ def _names_loopback(host_header: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Door:
+class AccessPolicy:
     routes: Mapping[str, Upstream]
-    """By the path that leads to each."""
+    """The upstreams, by the path prefix that selects each."""
     token: str | None = None
-    directions: str = ""
-    """For a request that takes none of them."""
+    not_found_hint: str = ""
+    """The advice for a request whose path matches no route."""
     anthropic: Upstream | None = None
     """If set, it shares the route `/v1` with OpenAI, so that one address serves both."""
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
         """A page can reach loopback, even under a name of its own. With a token, any name will do."""
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
-            raise TurnedAway(403, "forbidden", "The gateway takes no requests from web pages.")
+            raise RequestRejected(403, "forbidden", "The gateway takes no requests from web pages.")
         if self.token is None and not _names_loopback(headers.get("host", "")):
-            raise TurnedAway(
+            raise RequestRejected(
                 403, "forbidden", "Call the gateway as 127.0.0.1 or localhost, or start it with a token."
             )
 
     def check_token(self, headers: Mapping[str, str]) -> None:
         given = headers.get(TOKEN_HEADER, "").encode(errors="replace")
         if self.token is not None and not hmac.compare_digest(given, self.token.encode()):
-            raise TurnedAway(403, "token", f"Send the gateway's token in the header {TOKEN_HEADER}.")
+            raise RequestRejected(403, "token", f"Send the gateway's token in the header {TOKEN_HEADER}.")
 
     def find(self, raw_path: str, headers: Mapping[str, str]) -> tuple[Upstream | None, str]:
         """The upstream, and the rest of the path."""
@@ -106,4 +106,6 @@ def _is_anthropics(path: str, headers: Mapping[str, str]) -> bool:
 def check_path(method: str, path: str) -> None:
     """Only a request that cannot cost anything may have escapes, as in the id of a model."""
     if _CLIMBS.search(unquote(path)) or not (method in ("GET", "DELETE") or _PLAIN_PATH.fullmatch(path)):
-        raise TurnedAway(400, "path", "The path must be plain, with no dot segments, escapes or empty parts.")
+        raise RequestRejected(
+            400, "path", "The path must be plain, with no dot segments, escapes or empty parts."
+        )
