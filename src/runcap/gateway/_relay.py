@@ -48,7 +48,7 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class Relay:
-    """RunSource in a task of its own, which outlives a client that leaves once money is at stake."""
+    """Runs in a task of its own, which outlives a client that leaves once money is at stake."""
 
     def __init__(
         self, session: aiohttp.ClientSession, request: web.BaseRequest, upstream: Upstream, path: str
