@@ -1,7 +1,7 @@
 """The limits of one run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from decimal import Decimal
 
 from runcap._errors import UsageError
@@ -10,7 +10,7 @@ from runcap._money import Dollars, parse_usd
 MAX_COUNT = 10**15
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Budget:
     """What one run may use. `None` lifts a limit; zero allows nothing."""
 
@@ -22,6 +22,8 @@ class Budget:
     """Active time, summed over resumes."""
     tokens: int | None
     """Input tokens, cached ones included, plus output tokens; those of nested runs too."""
+    overdraft: Decimal
+    """Dollars beyond `usd` that worst cases may borrow, and expected costs may not."""
 
     def __init__(
         self,
@@ -29,11 +31,17 @@ class Budget:
         steps: int | None = 25,
         seconds: float | None = 600,
         tokens: int | None = None,
+        overdraft: Dollars = 0,
     ) -> None:
         object.__setattr__(self, "usd", None if usd is None else parse_usd(usd))
         object.__setattr__(self, "steps", _checked("steps", steps, int))
         object.__setattr__(self, "seconds", _checked("seconds", seconds, int, float))
         object.__setattr__(self, "tokens", _checked("tokens", tokens, int))
+        object.__setattr__(self, "overdraft", parse_usd(0 if overdraft is None else overdraft, "overdraft"))
+
+    def __repr__(self) -> str:
+        names = [field.name for field in fields(self) if field.name != "overdraft" or self.overdraft]
+        return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
 def only(
@@ -41,9 +49,10 @@ def only(
     steps: int | None = None,
     seconds: float | None = None,
     tokens: int | None = None,
+    overdraft: Dollars = 0,
 ) -> Budget:
     """A budget with the named limits and none of the defaults."""
-    return Budget(usd, steps, seconds, tokens)
+    return Budget(usd, steps, seconds, tokens, overdraft)
 
 
 def _checked(name: str, value: float | None, *kinds: type) -> float | None:

@@ -1,6 +1,8 @@
 """Every exception that runcap raises on purpose."""
 
 import importlib
+from datetime import datetime
+from decimal import Decimal
 from types import ModuleType
 from typing import Any
 
@@ -29,17 +31,32 @@ class Stopped(RuncapError):
     `scope` names whose limit it was: `"run"`, `"ancestor:<run id>"` or `"limit:<name>"`.
     `partial` is the work so far: under `guard`, the provider's reply as a dict if a lowered
     output cap cut it short; from `raise_for_status`, the result.
+    `limit_usd` and `used_usd` are those of a dollar limit, and `resets_at` is when a standing limit
+    starts again or a breaker lets a call through. Each is None where it does not apply.
     """
 
-    def __init__(self, message: str, reason: Reason, scope: str = "run", partial: Any = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        reason: Reason,
+        scope: str = "run",
+        partial: Any = None,
+        *,
+        limit_usd: Decimal | None = None,
+        used_usd: Decimal | None = None,
+        resets_at: datetime | None = None,
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.reason = reason
         self.scope = scope
         self.partial = partial
+        self.limit_usd = limit_usd
+        self.used_usd = used_usd
+        self.resets_at = resets_at
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stopped, (self.message, self.reason, self.scope, self.partial)
+        return Stopped, (self.message, self.reason), vars(self)
 
 
 class ToolError(RuncapError):

@@ -1,7 +1,5 @@
 """The way in: from an HTTP request to an attempt whose cost is held."""
 
-import asyncio
-import threading
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +17,7 @@ from runcap.gate._closing import overstated_tokens
 from runcap.gate._hold import Claim, hold, new_call_id
 from runcap.gate._loops import loop_evidence
 from runcap.pricing import Pricer, Quote
-from runcap.runs import LiveRun
+from runcap.runs import LiveRun, caller
 from runcap.store import Charge
 from runcap.wire import Api, Conversations, Reply, Request, Unmetered, Unreadable, Usage, route
 
@@ -118,8 +116,8 @@ async def admit(
 
     call_id = new_call_id()
     try:
-        held = await hold(run, io, call_id, claim, _patience(run, memory, io))
-        memory.openers[call_id] = _caller(io)
+        held = await hold(run, io, call_id, claim, _patience(run, memory))
+        memory.openers[call_id] = caller()
         return Attempt(run, io, request, held, pricer, memory.conversations)
     except BaseException as error:
         if not isinstance(error, Stopped) or error.reason == Reason.STORE:
@@ -155,12 +153,8 @@ def _demand(run: LiveRun, request: Request, quote: Quote, agent: AgentCall | Non
     )
 
 
-def _caller(io: IO) -> object:
-    return id(asyncio.current_task()) if io.is_async else threading.get_ident()
-
-
-def _patience(run: LiveRun, memory: _Memory, io: IO) -> float:
+def _patience(run: LiveRun, memory: _Memory) -> float:
     """A caller that has left a stream of its own open would wait for itself, so it waits only briefly."""
     memory.openers = {id: who for id, who in list(memory.openers.items()) if id in run.in_flight}
     seconds = run.settings.gate.wait_seconds
-    return min(seconds, _OWN_STREAM_WAIT_SECONDS) if _caller(io) in list(memory.openers.values()) else seconds
+    return min(seconds, _OWN_STREAM_WAIT_SECONDS) if caller() in list(memory.openers.values()) else seconds

@@ -1,9 +1,9 @@
 """What a refusal says: which limit, how much was spent, how much was needed, and how to go on."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from runcap._errors import Stopped
-from runcap._money import dollars
+from runcap._money import dollars, to_usd
 from runcap._status import Reason
 from runcap.gate._ceilings import Ceiling, Demand
 from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose
@@ -40,7 +40,7 @@ def crowded(ceiling: Ceiling, run_id: str, seconds: float) -> Stopped:
         f"{what} after {seconds:.0f} s of waiting. Close streams that you no longer read, make fewer calls"
         " at once, or raise the limit, or wait_seconds under [gate]."
     )
-    return Stopped(message, ceiling.reason, _scope(ceiling, run_id))
+    return _with_figures(message, ceiling, run_id)
 
 
 def latched(latch: Latch) -> Stopped:
@@ -49,11 +49,12 @@ def latched(latch: Latch) -> Stopped:
 
 
 def broken(breaker: Breaker, now: float) -> Stopped:
+    reopens = datetime.fromtimestamp(now + breaker.seconds_left(now), UTC)
     message = (
         f"The breaker for {breaker.name} is open after {breaker.failures} failures in a row. Try again in"
         f" {breaker.seconds_left(now):.0f} s, or close it with: runcap reset"
     )
-    return Stopped(message, Reason.BREAKER, f"breaker:{breaker.name}")
+    return Stopped(message, Reason.BREAKER, f"breaker:{breaker.name}", resets_at=reopens)
 
 
 def no_run() -> Stopped:
@@ -100,9 +101,16 @@ def _amount(ceiling: Ceiling, amount: int) -> str:
     return f"{amount:,} {ceiling.reason.removesuffix('s') if amount == 1 else ceiling.reason}"
 
 
-def _scope(ceiling: Ceiling, run_id: str) -> str:
+def _with_figures(message: str, ceiling: Ceiling, run_id: str) -> Stopped:
     owner = ceiling.owner
-    return f"limit:{owner.name}" if isinstance(owner, Allowance) else scope_of(owner, run_id)
+    stop = Stopped(
+        message,
+        ceiling.reason,
+        f"limit:{owner.name}" if isinstance(owner, Allowance) else scope_of(owner, run_id),
+    )
+    if ceiling.reason == Reason.USD:
+        stop.limit_usd, stop.used_usd = to_usd(ceiling.limit), to_usd(ceiling.used)
+    return stop
 
 
 def _stop(ceiling: Ceiling, run_id: str, happened: str) -> Stopped:
@@ -115,4 +123,4 @@ def _stop(ceiling: Ceiling, run_id: str, happened: str) -> Stopped:
         message = f"The limit of {size} {limit.per_words(owner.value)} {happened}. {way_on}"
     else:
         message = f"{whose(owner, run_id)} limit of {size} {happened}. {how_to_raise(owner, ceiling.reason)}"
-    return Stopped(message, ceiling.reason, _scope(ceiling, run_id))
+    return _with_figures(message, ceiling, run_id)

@@ -1,6 +1,7 @@
 """Open, nest, stop and find the current run."""
 
-from runcap.runs._live import LiveRun, current_run, enter, leave, set_current_run
+from runcap.runs._current import Block, caller, current_run, enter, leave, parent_for, set_current_run
+from runcap.runs._live import LiveRun
 from runcap.runs._open import (
     STOPPED_ALL,
     Plan,
@@ -18,14 +19,17 @@ from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 
 __all__ = [
     "STOPPED_ALL",
+    "Block",
     "LiveRun",
     "Plan",
+    "caller",
     "current_run",
     "ending_for",
     "enter",
     "how_to_raise",
     "leave",
     "open_run",
+    "parent_for",
     "resume_run",
     "scope_of",
     "set_current_run",

@@ -1,6 +1,5 @@
-"""A run that this process has open, and which run is current."""
+"""A run that this process has open."""
 
-import contextvars
 import json
 import time
 from collections.abc import Callable
@@ -15,32 +14,6 @@ from runcap.store import Ending, Opened, RunRow, Store, check_epoch
 
 if TYPE_CHECKING:
     from runcap.loops import Policy
-
-_current: contextvars.ContextVar["LiveRun | None"] = contextvars.ContextVar("runcap_run", default=None)
-
-
-def current_run() -> "LiveRun | None":
-    return _current.get()
-
-
-def set_current_run(run: "LiveRun | None") -> None:
-    _current.set(run)
-
-
-def enter(run: "LiveRun") -> None:
-    run.outer = _current.get()
-    _current.set(run)
-
-
-def leave(run: "LiveRun") -> None:
-    """Generators can leave their caps out of order, and must not make an ended one current again."""
-    inner = _current.get()
-    if inner is run:
-        _current.set(run.outer)
-    while inner:
-        if inner.outer is run:
-            inner.outer = run.outer
-        inner = inner.outer
 
 
 class LiveRun:
@@ -60,8 +33,6 @@ class LiveRun:
         """The policy by which the gate judges the steps that it reads out of requests."""
         self.in_flight: dict[str, Callable[[], None]] = {}
         """For each open hold, what charges it if its reader never comes back."""
-        self.outer: LiveRun | None = None
-        """What becomes current when its block is left."""
         self.heard_at = 0.0
         """When one of its replies last made progress, on the monotonic clock."""
         self.epoch = row.epoch
@@ -109,7 +80,7 @@ class LiveRun:
 
     def stop(self, stop: Stopped) -> Stopped:
         """Put a stop in the ledger, so that code which swallows the exception still cannot spend."""
-        self._write(lambda: self.store.runs.stop(self.id, stop.reason, stop.scope, stop.message, self.epoch))
+        self._write(lambda: self.store.runs.stop(self.id, stop, self.epoch))
         return self.announce(stop)
 
     def announce(self, stop: Stopped) -> Stopped:

@@ -6,11 +6,12 @@ import secrets
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
 
 from runcap._budget import Budget, only
-from runcap._errors import Stopped
+from runcap._errors import Stopped, UsageError
 from runcap._io import IO
 from runcap._money import to_nanos
 from runcap._settings import Settings, load_settings
@@ -19,7 +20,7 @@ from runcap._text import check_labels, check_name, storable
 from runcap.runs import _threads
 from runcap.runs._live import LiveRun
 from runcap.store import (
-    LIMIT_COLUMNS,
+    BUDGET_COLUMNS,
     Ending,
     Nesting,
     NewEntry,
@@ -56,6 +57,8 @@ class Plan:
     def __post_init__(self) -> None:
         if self.key is not None:
             check_name("key", self.key)
+        elif self.budget.overdraft and self.budget.usd is None:
+            raise UsageError("An overdraft is borrowed beyond a dollar limit, so set usd too.")
         check_labels(self.labels)
 
 
@@ -138,7 +141,7 @@ def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
         started=0,
         touched=0,
         owner=store.lease.owner(settings.store.lease_seconds),
-    )._replace(**_columns(plan.budget, LIMIT_COLUMNS))
+    )._replace(**_columns(plan.budget, BUDGET_COLUMNS))
     nesting = Nesting(settings.gate.max_depth, settings.gate.max_descendants)
     return LiveRun(store, settings, store.runs.open(row, nesting, plan.entries))
 
@@ -152,8 +155,8 @@ def _resume(row: RunRow, limits: Mapping[str, Any], parent: LiveRun | None) -> L
 
 
 def _columns(budget: Budget, names: Mapping[str, object]) -> dict[str, Any]:
-    nanos = None if budget.usd is None else to_nanos(budget.usd)
-    return {LIMIT_COLUMNS[name]: nanos if name == "usd" else getattr(budget, name) for name in names}
+    values = {BUDGET_COLUMNS[name]: getattr(budget, name) for name in names}
+    return {column: to_nanos(one) if isinstance(one, Decimal) else one for column, one in values.items()}
 
 
 def stop(run_id: str) -> None:
@@ -168,7 +171,7 @@ def stop_named(name: str) -> tuple[RunRow | None, bool]:
         return None, True
     run = store.runs.find(name)
     # Even if it has ended: other processes may share its cap.
-    store.runs.stop(run.id, Reason.CANCELLED, "run", f"Run {run.id} was stopped on request.")
+    store.runs.stop(run.id, Stopped(f"Run {run.id} was stopped on request.", Reason.CANCELLED))
     return run, run.key is not None and store.jobs.call_off(run.name, run.key)
 
 

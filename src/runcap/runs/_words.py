@@ -1,8 +1,10 @@
 """How a stop names whose limit it was, and how to go on."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from runcap._errors import Stopped
+from runcap._money import to_usd
 from runcap._status import Reason
 from runcap.store import RunRow
 
@@ -28,8 +30,12 @@ def stop_of(family: Sequence[RunRow]) -> Stopped | None:
     for run in reversed(family):
         if run.stop_reason:
             reason, scope, message = Reason(run.stop_reason), run.stop_scope or "run", run.stop_message or ""
-            if run is family[0]:
-                return Stopped(message, reason, scope)
-            scope = f"ancestor:{run.id}" if scope == "run" else scope
-            return Stopped(f"The enclosing run {run.id} was stopped. {message}", reason, scope)
+            if run is not family[0]:
+                scope = f"ancestor:{run.id}" if scope == "run" else scope
+                message = f"The enclosing run {run.id} was stopped. {message}"
+            limit, used = (
+                None if one is None else to_usd(one) for one in (run.stop_limit_nanos, run.stop_used_nanos)
+            )
+            resets = None if run.stop_resets is None else datetime.fromtimestamp(run.stop_resets, UTC)
+            return Stopped(message, reason, scope, limit_usd=limit, used_usd=used, resets_at=resets)
     return None

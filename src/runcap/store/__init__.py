@@ -38,7 +38,7 @@ from runcap.store._queries import (
     spend_slices,
 )
 from runcap.store._rows import Approval, CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
-from runcap.store._runs import LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
+from runcap.store._runs import BUDGET_COLUMNS, LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
 from runcap.store._search import (
     CALL_KINDS,
     SORTS,
@@ -56,6 +56,7 @@ from runcap.store._usage import Allowance, Period, Totals, period_of, start_coun
 
 __all__ = [
     "ALL",
+    "BUDGET_COLUMNS",
     "CALL_KINDS",
     "HOUR",
     "LIMIT_COLUMNS",

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from runcap._errors import Stopped
 from runcap._settings import Limit
-from runcap._status import Basis, Outcome
+from runcap._status import Basis, Outcome, Reason
 from runcap.store import _breakers, _usage
 from runcap.store._breakers import Policy
 from runcap.store._database import Database, Transaction, marks
@@ -123,7 +123,7 @@ class LockedPosition:
         revive(tx, run, call.owner)
 
     def stop(self, stop: Stopped) -> None:
-        put_stop(self._tx, self.position.runs[0].id, stop.reason, stop.scope, stop.message)
+        put_stop(self._tx, self.position.runs[0].id, stop)
 
     def trip(self, allowance: Allowance, reason: str) -> None:
         put_latch(self._tx, allowance.name, reason, self.position.runs[0].id)
@@ -141,6 +141,7 @@ class _Counts(NamedTuple):
     tokens: int = 0
     held_tokens: int = 0
     unbounded: int = 0
+    expected_nanos: int = 0
     steps: int = 0
     held_steps: int = 0
     calls: int = 0
@@ -149,14 +150,14 @@ class _Counts(NamedTuple):
 def _counts(call: CallRow) -> _Counts:
     tokens = call.input_tokens + call.output_tokens
     if call.owner:
-        return _Counts(0, call.held_nanos, 0, tokens, 1 - call.bounded, 0, 1, 1)
+        return _Counts(0, call.held_nanos, 0, tokens, 1 - call.bounded, call.expected_nanos, 0, 1, 1)
     answered, sent = call.outcome == Outcome.OK, call.outcome != Outcome.UNSENT
-    return _Counts(call.nanos, 0, tokens, 0, 0, int(answered), 0, int(sent))
+    return _Counts(call.nanos, 0, tokens, 0, 0, 0, int(answered), 0, int(sent))
 
 
 _MOVE = (
     "UPDATE runs SET spent_nanos = spent_nanos + ?, held_nanos = held_nanos + ?, tokens = tokens + ?,"
-    " held_tokens = held_tokens + ?, unbounded = unbounded + ?"
+    " held_tokens = held_tokens + ?, unbounded = unbounded + ?, expected_nanos = expected_nanos + ?"
 )
 
 
@@ -169,9 +170,9 @@ def _move(
     attempts: int,
 ) -> None:
     own = f"{_MOVE}, steps = steps + ?, held_steps = held_steps + ?, attempts = ?, touched = ? WHERE id = ?"
-    tx.run(own, (*change[:7], attempts, tx.now, call.run))
+    tx.run(own, (*change[:8], attempts, tx.now, call.run))
     if ancestors := call.ancestors.split():
-        tx.run(f"{_MOVE} WHERE id IN ({marks(ancestors)})", (*change[:5], *ancestors))
+        tx.run(f"{_MOVE} WHERE id IN ({marks(ancestors)})", (*change[:6], *ancestors))
     _usage.add(tx, periods, labels, Totals(change.spent_nanos, change.held_nanos, change.calls))
 
 
@@ -243,13 +244,13 @@ class Ledger:
     def latches(self) -> list[Latch]:
         return [Latch(*row) for row in self._database.rows("SELECT * FROM latches ORDER BY time")]
 
-    def stop_all(self, reason: str, message: str) -> list[RunRow]:
+    def stop_all(self, reason: Reason, message: str) -> list[RunRow]:
         """Stop every live run, and refuse new calls until `reset`."""
         with self._database.transaction() as tx:
             rows = tx.rows(f"{SELECT_RUNS} WHERE owner IS NOT NULL ORDER BY id FOR UPDATE")
             put_latch(tx, ALL, reason, None)
             for row in rows:
-                put_stop(tx, row[0], reason, f"limit:{ALL}", message)
+                put_stop(tx, row[0], Stopped(message, reason, f"limit:{ALL}"))
             return [RunRow(*row) for row in rows]
 
     def reset(self) -> list[str]:

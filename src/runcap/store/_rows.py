@@ -70,6 +70,13 @@ class RunRow(NamedTuple):
     overdraft_nanos: int = 0
     """What worst cases may borrow beyond `limit_nanos`."""
 
+    expected_nanos: int = 0
+    """What the calls in flight are expected to cost."""
+    stop_limit_nanos: int | None = None
+    """With the next two, the figures of the limit behind `stop_reason`."""
+    stop_used_nanos: int | None = None
+    stop_resets: float | None = None
+
     def seconds_used(self, now: float) -> float:
         return self.active_seconds + (0 if self.active_since is None else max(0, now - self.active_since))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from runcap._errors import AlreadyRunning, KeyConflict, Stopped, UsageError
+from runcap._money import to_nanos
 from runcap._status import Reason, Status
 from runcap._text import storable
 from runcap.store._database import Database, Transaction, marks
@@ -15,6 +16,7 @@ LIMIT_COLUMNS = {
     "tokens": "limit_tokens",
     "seconds": "limit_seconds",
 }
+BUDGET_COLUMNS = LIMIT_COLUMNS | {"overdraft": "overdraft_nanos"}
 _NO_STOP = dict.fromkeys(("stop_reason", "stop_scope", "stop_message"))
 _RUNNING = {"status": Status.RUNNING.value, "interrupted": 0} | dict.fromkeys(
     ("ended", "reason", "scope", "message")
@@ -55,11 +57,16 @@ def lock_runs(tx: Transaction, ids: Sequence[str]) -> list[RunRow]:
     return [by_id[id] for id in ids if id in by_id]
 
 
-def put_stop(tx: Transaction, run_id: str, reason: str, scope: str, message: str) -> None:
+def put_stop(tx: Transaction, run_id: str, stop: Stopped) -> None:
     """The first stop stands, but a person's outranks a limit's: it also bars the closing call."""
-    first = "" if reason == Reason.CANCELLED else " AND stop_reason IS NULL"
-    sql = f"UPDATE runs SET stop_reason = ?, stop_scope = ?, stop_message = ? WHERE id = ?{first}"
-    tx.run(sql, (str(reason), scope, storable(message), run_id))
+    first = "" if stop.reason == Reason.CANCELLED else " AND stop_reason IS NULL"
+    amounts = (None if usd is None else to_nanos(usd) for usd in (stop.limit_usd, stop.used_usd))
+    resets = stop.resets_at.timestamp() if stop.resets_at else None
+    tx.run(
+        "UPDATE runs SET stop_reason = ?, stop_scope = ?, stop_message = ?, stop_limit_nanos = ?,"
+        f" stop_used_nanos = ?, stop_resets = ? WHERE id = ?{first}",
+        (str(stop.reason), stop.scope, storable(stop.message), *amounts, resets, run_id),
+    )
 
 
 def lift_stops(tx: Transaction, is_lifted: Callable[[str], bool]) -> None:
@@ -132,7 +139,7 @@ class Runs:
                 )
             elif run.kind == "agent" and ending.status != Status.COMPLETED:
                 # Tools that were abandoned, and their sub-agents, must not go on spending.
-                put_stop(tx, run_id, ending.reason, ending.scope or "run", ending.message)
+                put_stop(tx, run_id, Stopped(ending.message, ending.reason, ending.scope or "run"))
             return _update(
                 tx,
                 run,
@@ -150,12 +157,12 @@ class Runs:
                 reserved_tokens=0,
             )
 
-    def stop(self, run_id: str, reason: Reason, scope: str, message: str, epoch: int | None = None) -> None:
+    def stop(self, run_id: str, stop: Stopped, epoch: int | None = None) -> None:
         """With `epoch`, only while the run is still that owner's."""
         with self._database.transaction() as tx:
             [run] = lock_runs(tx, [run_id])
             if epoch in (None, run.epoch):
-                put_stop(tx, run_id, reason, scope, message)
+                put_stop(tx, run_id, stop)
                 _update(tx, run, interrupted=0)
 
     def get(self, ids: Sequence[str]) -> list[RunRow]:
@@ -236,9 +243,14 @@ def _join(tx: Transaction, run: RunRow, new: RunRow) -> RunRow:
     changes = {name: value for name in LIMIT_COLUMNS.values() if (value := getattr(new, name)) is not None}
     if new.kind == "gateway":  # its flags are all that its runs have, so one that was dropped is lifted
         changes = dict.fromkeys(LIMIT_COLUMNS.values()) | changes
+    if (
+        "limit_nanos" in changes or new.overdraft_nanos
+    ):  # A dollar limit is named together with its overdraft.
+        changes["overdraft_nanos"] = new.overdraft_nanos
     watch = int(new.watch and (run.watch or not run.owner))  # watching never lifts a cap that is in use
     column = LIMIT_COLUMNS.get(run.stop_reason or "")
     raised = column in changes and (changes[column] is None or changes[column] > (getattr(run, column) or 0))
+    raised |= run.stop_reason == Reason.USD and new.overdraft_nanos > run.overdraft_nanos
     if raised or run.stop_scope != "run" or (watch and (column or run.stop_reason == Reason.LOOP)):
         changes |= _NO_STOP
     changes |= _RUNNING | {"active_since": run.active_since or tx.now}

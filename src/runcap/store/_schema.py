@@ -116,6 +116,10 @@ CREATE TABLE pauses (
 _SECOND: list[Step] = [
     """
     ALTER TABLE runs ADD COLUMN overdraft_nanos BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE runs ADD COLUMN expected_nanos BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE runs ADD COLUMN stop_limit_nanos BIGINT;
+    ALTER TABLE runs ADD COLUMN stop_used_nanos BIGINT;
+    ALTER TABLE runs ADD COLUMN stop_resets DOUBLE PRECISION;
     ALTER TABLE calls ADD COLUMN expected_nanos BIGINT NOT NULL DEFAULT 0;
     ALTER TABLE calls ADD COLUMN request_id TEXT;
     ALTER TABLE pauses RENAME COLUMN terms TO fingerprint

@@ -1,17 +1,18 @@
 """`runcap.cap`: a run around any code."""
 
+import sys
 from collections.abc import Mapping
 from decimal import Decimal
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Self
 
 from runcap._budget import only
 from runcap._call import Call
-from runcap._errors import UsageError
+from runcap._errors import Stopped, UsageError
 from runcap._io import ASYNC, IO, SYNC, finish
 from runcap._money import Dollars, to_usd
 from runcap.loops import Policy, check_policy
-from runcap.runs import LiveRun, Plan, current_run, ending_for, enter, leave, open_run
+from runcap.runs import Block, LiveRun, Plan, ending_for, enter, leave, open_run, parent_for, stop_of
 from runcap.store import RunRow
 from runcap.transport._guard import Client, pinned
 from runcap.transport._transports import Pin
@@ -23,7 +24,7 @@ class Run:
     def __init__(self, plan: Plan, loops: Policy) -> None:
         self._plan = plan
         self._loops = loops
-        self._opened: LiveRun | None = None
+        self._block: Block | None = None
 
     @property
     def id(self) -> str:
@@ -44,43 +45,52 @@ class Run:
         self._live.store.lease.catch_up()
         return [call.public() for call in self._live.store.ledger.calls(self.id)]
 
+    @property
+    def stopped(self) -> Stopped | None:
+        """The stop that binds it, or None. It tells even when a framework has wrapped the exception."""
+        store = self._live.store
+        store.lease.catch_up()
+        return stop_of(store.runs.get(self._live.chain))
+
     def guard(self, client: Client) -> Client:
         """A guarded copy of the client that stays on this run, in any thread."""
         return pinned(client, Pin(self._live))
 
     @property
     def _live(self) -> LiveRun:
-        if self._opened is None:
+        if self._block is None:
             raise UsageError("This run has not begun. Write: with runcap.cap(...) as run:")
-        return self._opened
+        return self._block.run
 
     def _row(self) -> RunRow:
         live = self._live
         live.store.lease.catch_up()
         return next(iter(live.store.runs.get([live.id])), live.row)
 
-    async def _enter(self, io: IO) -> Self:
-        if self._opened:
+    async def _enter(self, io: IO, frame: FrameType) -> Self:
+        if self._block:
             raise UsageError(
                 "A cap is entered once. Call runcap.cap() again; give both one key to share a run."
             )
-        self._opened = await open_run(io, self._plan, current_run())
-        self._opened.loops = self._loops
-        enter(self._opened)
+        parent, generator = parent_for(frame)
+        run = await open_run(io, self._plan, parent)
+        run.loops = self._loops
+        self._block = enter(run, generator)
         return self
 
     async def _exit(self, io: IO, error: BaseException | None) -> None:
-        leave(self._live)
+        if self._block:
+            leave(self._block)
         await self._live.store.do(io, lambda: self._live.end(ending_for(error)))
 
     def __enter__(self) -> Self:
-        return finish(self._enter(SYNC))
+        return finish(self._enter(SYNC, sys._getframe()))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         finish(self._exit(SYNC, error))
 
     async def __aenter__(self) -> Self:
-        return await self._enter(ASYNC)
+        return await self._enter(ASYNC, sys._getframe())
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         await self._exit(ASYNC, error)
@@ -89,6 +99,7 @@ class Run:
 def cap(
     usd: Dollars | None = None,
     *,
+    overdraft: Dollars = 0,
     steps: int | None = None,
     tokens: int | None = None,
     seconds: float | None = None,
@@ -102,6 +113,7 @@ def cap(
     Only the limits that are named apply, beside the standing ones and those of enclosing runs.
     A call that does not fit raises `Stopped` before it is sent. `key` joins the run of that key, spend
     included. `watch` records what the run's own limits would have refused, and refuses nothing for them.
+    `overdraft` is money beyond `usd` that worst cases may borrow, so that the run can end close to `usd`.
     """
-    plan = Plan("cap", only(usd, steps, seconds, tokens), key=key, labels=labels, watch=watch)
+    plan = Plan("cap", only(usd, steps, seconds, tokens, overdraft), key=key, labels=labels, watch=watch)
     return Run(plan, check_policy(loops))

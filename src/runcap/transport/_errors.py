@@ -10,7 +10,9 @@ def for_sdk(stop: Stopped) -> Stopped:
     """Anthropic's SDK retries and rewraps any exception but its own, so the stop becomes one of its own."""
     if "anthropic" not in sys.modules:
         return stop
-    return _anthropic_stopped()(stop.message, stop.reason, stop.scope, stop.partial)
+    twin = _anthropic_stopped()(stop.message, stop.reason)
+    vars(twin).update(vars(stop))
+    return twin
 
 
 @cache
