@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from runcap.agent import Agent, Event, Result, ToolResult, complete_text
     from runcap.jobs import submit
     from runcap.loops import Strict
-    from runcap.runs import stop
+    from runcap.runs import Balance, add_credit, remaining, remove_limit, set_limit, stop
     from runcap.tools import Context, tool
     from runcap.tools._browser import browser_tool
     from runcap.tools._mcp import mcp_tools
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "AlreadyRunning",
+    "Balance",
     "Budget",
     "Call",
     "Context",
@@ -33,11 +34,15 @@ __all__ = [
     "ToolError",
     "ToolResult",
     "UsageError",
+    "add_credit",
     "browser_tool",
     "cap",
     "complete_text",
     "guard",
     "mcp_tools",
+    "remaining",
+    "remove_limit",
+    "set_limit",
     "stop",
     "submit",
     "tool",
@@ -49,7 +54,7 @@ _HOMES = {
     "agent": ["Agent", "Event", "Result", "ToolResult", "complete_text"],
     "jobs": ["submit"],
     "loops": ["Strict"],
-    "runs": ["stop"],
+    "runs": ["Balance", "add_credit", "remaining", "remove_limit", "set_limit", "stop"],
     "tools": ["Context", "tool"],
     "tools._browser": ["browser_tool"],
     "tools._mcp": ["mcp_tools"],

@@ -2,11 +2,13 @@
 
 import contextlib
 import difflib
+import logging
 import os
 import re
 import stat
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date, datetime
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -28,14 +30,19 @@ from pydantic import (
 
 from runcap._budget import MAX_COUNT
 from runcap._errors import UsageError
-from runcap._money import parse_usd
+from runcap._money import parse_usd, to_nanos
 from runcap._text import printable
 
+log = logging.getLogger("runcap")
+
 FILE_NAME = "runcap.toml"
+STORED = "the store"
+"""The source of a limit that `set_limit` made."""
 MAX_FILE_BYTES = 1_000_000
 MAX_LIMITS = 100
 """In one file. Every call is checked against each."""
 
+_ABOVE_HEADINGS = ("timezone", "tenant_labels")
 _TOO_DEEP = "is nested too deeply; no setting goes below three levels."
 # The parser takes time by the square of a dotted key's length.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
@@ -58,6 +65,17 @@ def _webhook(url: str) -> str:
     raise ValueError('it must be a URL with no spaces, like "https://example.com/hook"')
 
 
+def _date(value: object) -> date:
+    """Pydantic would also take a number, such as a day of the month, for seconds since 1970."""
+    if isinstance(value, date | str):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(str(value)).date()
+    raise ValueError("it must be a date, like 2026-01-31")
+
+
+Per = Literal["hour", "day", "week", "month"]
+Stamp = tuple[Path, int, int, int]
+"""A file's path, size, time and inode, which together change with every edit."""
 Usd = Annotated[Decimal, BeforeValidator(lambda value: parse_usd(value, "it"))]
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 Positive = Annotated[int, Field(strict=True, gt=0, le=MAX_COUNT)]
@@ -71,7 +89,7 @@ class _Table(BaseModel):
 class Limit(_Table):
     """A standing limit, on top of each run's budget."""
 
-    per: Literal["hour", "day", "month"]
+    per: Per
     usd: Usd | None = None
     overdraft: Usd = Decimal(0)
     """What worst cases may borrow beyond `usd`. Expected costs must still fit `usd`."""
@@ -80,6 +98,8 @@ class Limit(_Table):
     """One allowance per value of this label; runs without the label share one."""
     latch: bool = False
     """Once hit, refuse every call until `runcap reset`."""
+    starts: Annotated[date, BeforeValidator(_date)] | None = None
+    """Weeks begin on this date's weekday, and months on its day of the month."""
 
     _source: str = PrivateAttr("")
     _timezone: str | None = PrivateAttr(None)
@@ -92,9 +112,18 @@ class Limit(_Table):
             raise ValueError("an overdraft needs usd beside it")
         return self
 
+    def set_in(self, source: str, timezone: str | None) -> Self:
+        """Record where it comes from. Call it once, before the limit is used."""
+        self._source, self._timezone = source, timezone
+        return self
+
+    @cached_property
+    def nanos(self) -> int | None:
+        return None if self.usd is None else to_nanos(self.usd)
+
     @property
     def source(self) -> str:
-        """The file that set this limit."""
+        """The file that set this limit, or `STORED`."""
         return self._source
 
     @property
@@ -175,6 +204,8 @@ class AlertSettings(_Table):
 
 class Settings(_Table):
     timezone: Annotated[str, AfterValidator(_zone)] | None = None
+    tenant_labels: tuple[str, ...] = ("user", "customer", "tenant")
+    """Runs that give one of these labels different values belong to different tenants."""
     limits: tuple[Limit, ...] = ()
     prices: dict[str, Price] = {}
     gate: GateSettings = Field(default_factory=GateSettings)
@@ -186,6 +217,11 @@ class Settings(_Table):
 
     _users_webhook: str | None = PrivateAttr(None)
     _overruled: tuple[str, ...] = PrivateAttr(())
+    _files: "_Files | None" = PrivateAttr(None)
+
+    def limits_now(self) -> tuple[Limit, ...]:
+        """The limits that the same files hold now, so that an edit binds a run that is already open."""
+        return files.limits_now() if (files := self._files) else self.limits
 
     @cached_property
     def webhooks(self) -> tuple[str, ...]:
@@ -221,10 +257,19 @@ def user_file() -> Path:
     return platformdirs.user_config_path("runcap") / FILE_NAME
 
 
+def pinned_path(variable: str) -> str:
+    """The path in an environment variable, made absolute there, so that a change of folder cannot move it."""
+    path = os.path.abspath(os.path.expanduser(os.environ[variable]))
+    if path != os.environ[variable]:
+        os.environ[variable] = path
+    return path
+
+
 def project_file() -> Path:
+    """Where the project's settings would be, from here."""
     named = os.environ.get("RUNCAP_CONFIG")
     try:
-        path = Path(os.path.abspath(os.path.expanduser(named or FILE_NAME)))
+        path = Path(pinned_path("RUNCAP_CONFIG") if named else os.path.abspath(FILE_NAME))
     except FileNotFoundError:
         raise UsageError(f"The working folder was deleted, so its {FILE_NAME} cannot be read.") from None
     if named and not os.path.lexists(path):
@@ -232,19 +277,62 @@ def project_file() -> Path:
     return path
 
 
+_found_before: dict[Path, Path] = {}
+"""By the user's file, the last project file that this process found in a working folder."""
+
+
+def _paths() -> tuple[Path, ...]:
+    """A folder with no settings keeps those found before, or its limits would vanish with a `chdir`."""
+    users, project = user_file(), project_file()
+    if not os.environ.get("RUNCAP_CONFIG"):
+        before = _found_before.get(users, project)
+        if os.path.lexists(project):
+            _found_before[users] = project
+            if before != project:
+                log.warning("New runs take their settings from %s now, in place of %s.", project, before)
+        else:
+            project = before
+    return tuple(dict.fromkeys([users, project]))
+
+
 def settings_files() -> list[Path]:
     """The files in force: the user's, then the project's."""
-    return [path for path, *_ in _stamps()]
+    return [path for path, *_ in _stamps(_paths())]
 
 
 def load_settings() -> Settings:
     """The settings as the files stand now."""
-    return _combine(tuple(_stamps()))
+    paths = _paths()
+    return _combine(paths, tuple(_stamps(paths)))
 
 
-def _stamps() -> Iterator[tuple[Path, int, int, int]]:
+class _Files:
+    """The files behind one `Settings`, and the last limits that they were seen to hold."""
+
+    def __init__(self, paths: tuple[Path, ...], stamps: tuple[Stamp, ...], limits: tuple[Limit, ...]) -> None:
+        self._paths, self._stamps, self._limits = paths, stamps, limits
+        self._problem = ""
+
+    def limits_now(self) -> tuple[Limit, ...]:
+        """A file that is broken or gone, as in the middle of an edit, neither ends a run nor frees it."""
+        try:
+            stamps = tuple(_stamps(self._paths))
+            if stamps != self._stamps:
+                for path in {stamp[0] for stamp in self._stamps} - {stamp[0] for stamp in stamps if stamp[1]}:
+                    if any(limit.source == str(path) for limit in self._limits):
+                        raise UsageError(f"{path} is gone or empty.")
+                self._limits = _combine(self._paths, stamps).limits
+                self._stamps = stamps
+        except UsageError as problem:
+            if str(problem) != self._problem:
+                self._problem = str(problem)
+                log.warning("Runs that are open keep the limits that they had. %s", problem)
+        return self._limits
+
+
+def _stamps(paths: Iterable[Path]) -> Iterator[Stamp]:
     """A file that is there but cannot be read may hold limits, so it is never passed over."""
-    for path in dict.fromkeys([user_file(), project_file()]):
+    for path in paths:
         try:
             found = path.stat()
         except (FileNotFoundError, NotADirectoryError):
@@ -259,7 +347,7 @@ def _stamps() -> Iterator[tuple[Path, int, int, int]]:
 
 
 @lru_cache(maxsize=8)
-def _combine(files: tuple[tuple[Path, int, int, int], ...]) -> Settings:
+def _combine(paths: tuple[Path, ...], files: tuple[Stamp, ...]) -> Settings:
     """The later file's values win, unless they would loosen the earlier one's. Limits add up."""
     merged: dict[str, Any] = {}
     limits: list[Limit] = []
@@ -272,13 +360,14 @@ def _combine(files: tuple[tuple[Path, int, int, int], ...]) -> Settings:
                 chosen = _choose(name, earlier, value)
                 overruled += [f"{name}.{key}" for key in value if chosen[key] != value[key]]
                 value = earlier | chosen
+            elif name == "tenant_labels":
+                value = (*merged.get(name, ()), *value)
             merged[name] = value
-        for limit in one.limits:
-            limit._source, limit._timezone = str(path), merged.get("timezone")
-            limits.append(limit)
+        limits += [limit.set_in(str(path), merged.get("timezone")) for limit in one.limits]
     settings = Settings(**merged, limits=tuple(limits))
     settings._users_webhook = next((one.alerts.webhook for one in read.values()), None)
     settings._overruled = tuple(overruled)
+    settings._files = _Files(paths, files, settings.limits)
     return settings
 
 
@@ -331,6 +420,14 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
         ) from None
 
 
+def checked_limit(**fields: Any) -> Limit:
+    """A limit from a function's arguments, with the messages that a file's would get."""
+    try:
+        return Limit(**fields)
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+
+
 def _explain(error: ValidationError) -> str:
     # A misspelt name also makes the real one go missing, so it is the cause to report.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
@@ -350,9 +447,9 @@ def _advice(table: str | None, name: str, value: object) -> str:
     known = list((_table_of(table) if table else Settings).model_fields)
     if table == "prices" and isinstance(value, dict):
         return 'A model\'s name needs quotes if it has a dot, as in [prices."gpt-6.1-sol"].'
-    if table and name == "timezone":
-        return "Move timezone to the top of the file, above the first heading."
-    homes = [home for home in Settings.model_fields if home not in (table, "timezone")]
+    if table and name in _ABOVE_HEADINGS:
+        return f"Move {name} to the top of the file, above the first heading."
+    homes = [home for home in Settings.model_fields if home not in (table, *_ABOVE_HEADINGS)]
     if name not in known and (home := next((h for h in homes if name in _table_of(h).model_fields), None)):
         heading = {"limits": "[[limits]]", "prices": '[prices."MODEL"]'}.get(home, f"[{home}]")
         return f"It belongs under {heading}."

@@ -15,7 +15,7 @@ from runcap.cli import build_app
 from runcap.testing import Fault
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-MADE_BY_RUNCAP = {"Call", "Event", "Request", "Result", "Run", "ToolResult"}
+MADE_BY_RUNCAP = {"Balance", "Call", "Event", "Request", "Result", "Run", "ToolResult"}
 
 
 def parameters(name, function):

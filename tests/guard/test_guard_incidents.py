@@ -357,7 +357,7 @@ def test_a_call_that_spans_midnight_counts_once(set_clock, fake, configure):
         stream.read()
     for moment in ("2027-01-10T12:00:00Z", "2027-01-11T12:00:00Z"):
         set_clock(moment)
-        [day] = open_store().ledger.allowances(runcap._settings.load_settings().limits)
+        [day] = open_store().limits.binding(runcap._settings.load_settings().limits, {})
         assert (day.used.calls, day.used.held_nanos, day.used.spent_nanos // 10**7) == (1, 0, 30)
 
 

@@ -144,7 +144,7 @@ class Schedule(RuleBasedStateMachine):
         self.model, self.store, self.patches = Model(), open_store(), ExitStack()
         self.patches.enter_context(self.clock())
         with self.store.database.transaction() as tx:
-            for table in ("runs", "calls", "nested_calls", "periods", "usage", "latches", "owners"):
+            for table in ("runs", "calls", "nested_calls", "periods", "usage", "tripwires", "owners"):
                 tx.run(f"DELETE FROM {table}")
         self.workers = [self.new_worker(), self.new_worker()]
 
@@ -246,7 +246,6 @@ class Schedule(RuleBasedStateMachine):
         else:
             before, model.now = model.now, model.now + event
             self.patches.enter_context(self.clock())
-            self.store.ledger.allowances(model.runs[0].live.settings.limits)
             for name, seconds in (("hour", HOUR), ("day", DAY)):
                 if before // seconds != model.now // seconds:
                     seen[f"new {name}s"] += 1
@@ -254,13 +253,18 @@ class Schedule(RuleBasedStateMachine):
 
     def compare(self):
         model = self.model
-        rows = self.store.runs.get([run.live.id for run in model.runs])
+        rows = [
+            self.store.ledger.family(one.live.chain, one.live.labels, one.live.limits())[0]
+            for one in model.runs
+        ]
         for run, row in zip(model.runs, rows, strict=True):
             calls = model.under(run)
             assert (row.spent_nanos, row.held_nanos) == (spent(calls) * CENT, held(calls) * CENT)
             assert bool(row.stop_reason) == bool(run.stopped_by)
         used = {
-            one.name: one.used for one in self.store.ledger.allowances(model.runs[0].live.settings.limits)
+            one.name: one.used
+            for found in self.store.limits.in_use(model.runs[0].live.limits())
+            for one in found
         }
         for run in model.runs:
             for name, _, calls in list(model.limits(run))[-2:]:

@@ -58,7 +58,7 @@ def sizes():
 
 
 def used():
-    return [allowance.used for allowance in open_store().ledger.allowances(load_settings().limits)]
+    return [one.used for found in open_store().limits.in_use(load_settings().limits) for one in found]
 
 
 def test_a_report_leaves_out_the_runs_that_stay_only_for_their_keys(each_store, provider):

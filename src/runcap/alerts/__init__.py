@@ -31,7 +31,7 @@ __all__ = [
 
 def call_settled(store: Store, settings: Settings, settled: Settled, breaker: str) -> None:
     _raise(
-        store, settings, _after_call(store, settings, settled, breaker), settled.run.id, settled.run.labels
+        store, settings, _after_call(store, settings, settled, breaker), settled.run.id, settled.call.labels
     )
 
 

@@ -72,12 +72,8 @@ class Memory(dict[Hashable, Any]):
 _raised = Memory()
 
 
-def was_raised(store: Store, settings: Settings, kind: Kind, cause: tuple[Hashable, ...]) -> bool:
-    return (store, settings.webhooks, kind, cause) in _raised
-
-
 def raise_alert(store: Store, settings: Settings, alert: Alert, run_id: str | None, labels: str) -> None:
-    if was_raised(store, settings, alert.kind, alert.cause):
+    if (store, settings.webhooks, alert.kind, alert.cause) in _raised:
         return
     new = record_alert(
         store.database,

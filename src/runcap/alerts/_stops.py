@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from runcap._errors import Stopped
 from runcap._money import dollars
-from runcap._settings import Limit, Settings
+from runcap._settings import Settings
 from runcap._status import Reason
 from runcap.alerts._alert import Alert, Kind, describe, details
-from runcap.alerts._totals import amount_of
-from runcap.store import LIMIT_COLUMNS, Allowance, RunRow, Store, Totals, period_of
+from runcap.alerts._totals import size_of
+from runcap.store import ALL, LIMIT_COLUMNS, Allowance, LimitName, RunRow, Store
 
 _ALERTED = (*LIMIT_COLUMNS, Reason.CALLS, Reason.LOOP, Reason.NESTING)
 
@@ -20,31 +20,26 @@ def alerts_of(store: Store, settings: Settings, before: RunRow, stop: Stopped) -
     if stop.reason not in _ALERTED or before.stop_reason not in (None, Reason.NESTING):
         return
     family = {run.id: run for run in store.runs.get([before.id, *before.ancestors.split()])}
-    run = family.pop(before.id, before)
+    run = family.pop(before.id, before)._replace(labels=before.labels)
     if not run.stop_reason:
         return  # only calls in flight were in its way, and it may try again
-    labels, now = json.loads(run.labels), store.database.now()
-    allowances = [_allowance(limit, labels, now) for limit in settings.limits]
-    tripwires = {allowance.name for allowance in allowances if allowance.limit.latch}
-    # Whichever limit a stop names, it trips every tripwire that the call did not fit.
-    tripped = [latch for latch in store.ledger.latches() if latch.name in tripwires] if tripwires else []
+    allowances = store.limits.binding(settings.limits_now(), json.loads(before.labels))
+    # Whichever limit a stop names, it may have tripped any tripwire that the call did not fit.
+    tripped = [latch for latch in store.limits.latches_on(allowances) if latch.name != ALL]
     for latch in tripped:
-        scope = f"limit:{latch.name}"
-        said = stop.message if stop.scope == scope else "Calls are refused until: runcap reset"
+        said = stop.message if stop.scope == latch.scope else "Calls are refused until: runcap reset"
         message = f"Run {describe(run)} met the tripwire {latch.name!r}. {said}"
-        topic = (latch.name.partition("=")[0],)
-        yield Alert(Kind.TRIPWIRE, (latch.name, latch.time), message, details(latch.reason, scope), topic)
+        about, topic = details(latch.reason, latch.scope), LimitName.parse(latch.name)[:2]
+        yield Alert(Kind.TRIPWIRE, (latch.name, latch.time), message, about, topic)
 
-    whose, _, name = stop.scope.partition(":")
-    if whose != "limit":
-        owners = [run] if whose == "run" else [family[name]] if name in family else store.runs.get([name])
+    if LimitName.in_scope(stop.scope) is None:
+        ancestor = stop.scope.partition(":")[2]
+        owners = (
+            [family[ancestor]] if ancestor in family else store.runs.get([ancestor]) if ancestor else [run]
+        )
         yield from (_own(owner, run, stop) for owner in owners)
-    elif all(name != latch.name for latch in tripped) and not _is_inherited(stop, family):
-        yield from _standing([one for one in allowances if one.name == name], run, stop)
-
-
-def _allowance(limit: Limit, labels: dict[str, str], now: float) -> Allowance:
-    return Allowance(limit, period_of(limit, now), labels.get(limit.each or "", ""), Totals())
+    elif all(stop.scope != latch.scope for latch in tripped) and not _is_inherited(stop, family):
+        yield from _standing([one for one in allowances if one.scope == stop.scope], run, stop)
 
 
 def _is_inherited(stop: Stopped, ancestors: dict[str, RunRow]) -> bool:
@@ -70,7 +65,7 @@ def _own(owner: RunRow, run: RunRow, stop: Stopped) -> Alert:
 
 def _standing(allowances: list[Allowance], run: RunRow, stop: Stopped) -> Iterator[Alert]:
     """Of several limits with one name, it is the lowest that refuses."""
-    sized = [(size, one) for one in allowances if (size := amount_of(one.limit, stop.reason)) is not None]
+    sized = [(size, one) for one in allowances if (size := size_of(one, stop.reason)) is not None]
     for size, one in sorted(sized, key=lambda pair: pair[0])[:1]:
         yield Alert(
             Kind.LIMIT,

@@ -1,34 +1,22 @@
 """The alerts that running totals bring: `threshold` and `spike`.
 
-Both read the counters that the ledger keeps for standing limits: at most one query by primary key after a
-call. For spikes, the ledger is asked to count by feature and hour.
+Both read the totals that the ledger keeps for standing limits, and only when an alert may be near. For
+spikes, the ledger is asked to count by feature and hour.
 """
 
 import json
+import math
 import time
-from collections.abc import Hashable, Iterator
-from datetime import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from runcap._money import dollars, to_nanos
 from runcap._settings import Limit, Settings
 from runcap._status import Reason
 from runcap._text import counted
-from runcap.alerts._alert import FEATURE, Alert, Kind, Memory, details, was_raised
-from runcap.store import (
-    HOUR,
-    Allowance,
-    CallRow,
-    Period,
-    Store,
-    Totals,
-    period_of,
-    start_counting,
-    trailing_nanos,
-    usage_totals,
-    zone_of,
-)
+from runcap.alerts._alert import FEATURE, Alert, Kind, Memory, details
+from runcap.store import Allowance, CallRow, Store, trailing_nanos
 
 THRESHOLD_PERCENT = 80
 SPIKE_FACTOR = 3
@@ -39,136 +27,104 @@ TRUSTED_SHARE = 1 / 16
 LOCAL_TRUST_SECONDS = 0.02
 REMOTE_TRUST_SECONDS = 1
 
-_known_gauges = Memory()
 _headroom = Memory()
 _baselines = Memory()
 
 
-class _Gauge(NamedTuple):
-    """One total, and the level at which it may be due an alert."""
+@dataclass
+class _Headroom:
+    """What calls with one set of labels may use before their totals are read again."""
 
-    kind: Kind
-    limit: Limit
-    period: Period
-    value: str
-    unit: Reason
-    size: int
-    """The limit's amount; for a spike, the floor."""
+    limits: object
+    until: float
+    periods_end: float = math.inf
+    nanos: float = math.inf
+    calls: float = math.inf
 
-    @property
-    def cause(self) -> tuple[Hashable, ...]:
-        return self[2:] if self.kind == Kind.THRESHOLD else (self.period, self.value)
+    def covers(self, call: CallRow) -> bool:
+        self.nanos, self.calls = self.nanos - call.nanos, self.calls - 1
+        is_fresh = call.time < self.periods_end and time.monotonic() < self.until
+        return is_fresh and self.nanos > 0 and self.calls > 0
 
-
-def amount_of(limit: Limit, unit: Reason) -> int | None:
-    """In calls, or in nanodollars."""
-    if unit == Reason.CALLS:
-        return limit.calls
-    return None if limit.usd is None else to_nanos(limit.usd)
-
-
-def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert]:
-    if not settings.limits and f'"{FEATURE}"' not in call.labels:
-        return
-    gauges = [
-        gauge
-        for gauge in _gauges(settings, call)
-        if (call.nanos or gauge.kind != Kind.SPIKE)
-        and not _is_far_off(store, gauge, call)
-        and not was_raised(store, settings, gauge.kind, gauge.cause)
-    ]
-    totals = _read(store, gauges) if gauges else {}
-    for gauge in gauges:
-        total = totals.get((gauge.period, gauge.value), Totals())
-        used = total.calls if gauge.unit == Reason.CALLS else total.spent_nanos
-        level = _level(store, gauge, used)
-        if used >= level:
-            yield _threshold(gauge, used) if gauge.kind == Kind.THRESHOLD else _spike(store, gauge, used)
+    def narrow(self, unit: Reason, short_of_alert: int) -> None:
+        if unit == Reason.CALLS:
+            self.calls = min(self.calls, short_of_alert * TRUSTED_SHARE)
         else:
-            seconds = REMOTE_TRUST_SECONDS if store.database.remote else LOCAL_TRUST_SECONDS
-            _headroom[store, gauge.cause] = [(level - used) * TRUSTED_SHARE, time.monotonic() + seconds]
+            self.nanos = min(self.nanos, short_of_alert * TRUSTED_SHARE)
+
+
+def size_of(allowance: Allowance, unit: Reason) -> int | None:
+    """In calls, or in nanodollars."""
+    return allowance.limit.calls if unit == Reason.CALLS else allowance.nanos
 
 
 @cache
 def _by_feature_and_hour() -> Limit:
     """It limits nothing: it names the periods to count."""
-    limit = Limit(per="hour", each=FEATURE, calls=0)
-    limit._timezone = "UTC"
-    return limit
+    return Limit(per="hour", each=FEATURE, calls=0).set_in("", "UTC")
 
 
-def _gauges(settings: Settings, call: CallRow) -> list[_Gauge]:
-    """Periods begin on the minute. The settings are kept with the answer, so that their id stays theirs."""
-    key = id(settings), call.labels, call.time // 60
-    known: tuple[Settings, list[_Gauge]] | None = _known_gauges.get(key)
-    if known is None:
-        known = _known_gauges[key] = settings, list(_find_gauges(settings, call))
-    return known[1]
+def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert]:
+    limits, has_feature = settings.limits_now(), f'"{FEATURE}"' in call.labels
+    if not (limits or has_feature or call.account_limits):
+        return
+    known: _Headroom | None = _headroom.get((store, call.labels))
+    if known and known.limits == (id(limits), call.account_limits) and known.covers(call):
+        return
+    seconds = REMOTE_TRUST_SECONDS if store.database.remote else LOCAL_TRUST_SECONDS
+    headroom = _Headroom((id(limits), call.account_limits), time.monotonic() + seconds)
+    labels, by_feature = json.loads(call.labels), _by_feature_and_hour()
+    for allowance in store.limits.binding([*limits, by_feature] if FEATURE in labels else limits, labels):
+        headroom.periods_end = min(headroom.periods_end, allowance.period.ends)
+        if allowance.limit is by_feature:
+            yield from _spikes(store, allowance, to_nanos(settings.alerts.spike_floor_usd), headroom)
+        else:
+            yield from _thresholds(allowance, headroom)
+    _headroom[store, call.labels] = headroom
 
 
-def _find_gauges(settings: Settings, call: CallRow) -> Iterator[_Gauge]:
-    labels = json.loads(call.labels)
-    for limit in settings.limits:
-        period = period_of(limit, call.time)
-        for unit in (Reason.USD, Reason.CALLS):
-            if size := amount_of(limit, unit):
-                yield _Gauge(Kind.THRESHOLD, limit, period, labels.get(period.label, ""), unit, size)
-    if FEATURE in labels:
-        starts, floor = int(call.time // HOUR) * HOUR, settings.alerts.spike_floor_usd
-        hour = Period(starts + HOUR, starts, FEATURE)
-        yield _Gauge(Kind.SPIKE, _by_feature_and_hour(), hour, labels[FEATURE], Reason.USD, to_nanos(floor))
+def _thresholds(allowance: Allowance, headroom: _Headroom) -> Iterator[Alert]:
+    limit = allowance.limit
+    for unit, used in ((Reason.USD, allowance.used.spent_nanos), (Reason.CALLS, allowance.used.calls)):
+        if not (size := size_of(allowance, unit)):
+            continue
+        if used < (level := -(-size * THRESHOLD_PERCENT // 100)):
+            headroom.narrow(unit, level - used)
+            continue
+        allowed, spent = (counted(n, "call") if unit == Reason.CALLS else dollars(n) for n in (size, used))
+        credit = ", with its credit," if unit == Reason.USD and any(allowance.credit) else ""
+        message = (
+            f"The limit of {allowed} {limit.per_words(allowance.value)}{credit} is"
+            f" {used * 100 // size}% used: {spent} so far."
+        )
+        if resets_at := allowance.resets_at:
+            message += f" It starts again at {resets_at:%Y-%m-%d %H:%M %Z}."
+        cause = allowance.period, allowance.value, unit, size
+        about = details(unit, allowance.scope, None if unit == Reason.CALLS else used)
+        yield Alert(Kind.THRESHOLD, cause, message, about, (limit.per, limit.each))
 
 
-def _is_far_off(store: Store, gauge: _Gauge, call: CallRow) -> bool:
-    trusted: list[float] = _headroom.get((store, gauge.cause)) or [0, 0]
-    trusted[0] -= 1 if gauge.unit == Reason.CALLS else call.nanos
-    return trusted[0] > 0 and time.monotonic() < trusted[1]
+def _spikes(store: Store, hour: Allowance, floor: int, headroom: _Headroom) -> Iterator[Alert]:
+    used, level, average = hour.used.spent_nanos, floor, None
+    if used >= floor:
+        average = _average_nanos(store, hour)
+        level = FIRST_HOUR_FLOORS * floor + 1 if average is None else SPIKE_FACTOR * average + 1
+    if used < level:
+        headroom.narrow(Reason.USD, level - used)
+        return
+    usual = "and nothing in the seven days before"
+    if average:
+        usual = f"{used / average:,.1f} times its hourly average of {dollars(average)}"
+    message = f"The feature {hour.value!r} has spent {dollars(used)} this hour, {usual}."
+    about = details(Reason.USD, f"{FEATURE}:{hour.value}", used)
+    yield Alert(Kind.SPIKE, (hour.period, hour.value), message, about)
 
 
-def _read(store: Store, gauges: list[_Gauge]) -> dict[tuple[Period, str], Totals]:
-    counters = list({(gauge.period, gauge.value) for gauge in gauges})
-    totals = usage_totals(store.database, counters)
-    if gauges[-1].kind == Kind.SPIKE and (gauges[-1].period, gauges[-1].value) not in totals:
-        start_counting(store.database, [gauges[-1].limit])  # once an hour, for all processes
-        return usage_totals(store.database, counters)
-    return totals
-
-
-def _level(store: Store, gauge: _Gauge, used: int) -> int:
-    if gauge.kind == Kind.THRESHOLD:
-        return -(-gauge.size * THRESHOLD_PERCENT // 100)
-    if used < gauge.size:
-        return gauge.size
-    average = _average_nanos(store, gauge)
-    return FIRST_HOUR_FLOORS * gauge.size + 1 if average is None else SPIKE_FACTOR * average + 1
-
-
-def _average_nanos(store: Store, gauge: _Gauge) -> int | None:
+def _average_nanos(store: Store, hour: Allowance) -> int | None:
     """Idle hours are left out, or every morning and every nightly batch would be a spike."""
-    key = store, gauge.cause
+    key = store, hour.period, hour.value
     average: int | None = _baselines.get(key, -1)
     if average == -1:
-        hours = trailing_nanos(store.database, gauge.period, gauge.value)
+        hours = trailing_nanos(store.database, hour.period, hour.value)
         average = _baselines[key] = sum(hours) // len(hours) if hours else None
     return average
-
-
-def _threshold(gauge: _Gauge, used: int) -> Alert:
-    limit, in_calls = gauge.limit, gauge.unit == Reason.CALLS
-    size, spent = (counted(amount, "call") if in_calls else dollars(amount) for amount in (gauge.size, used))
-    ends = datetime.fromtimestamp(gauge.period.ends, zone_of(limit.timezone))
-    message = (
-        f"The limit of {size} {limit.per_words(gauge.value)} is {used * 100 // gauge.size}% used:"
-        f" {spent} so far. It starts again at {ends:%Y-%m-%d %H:%M %Z}."
-    )
-    scope = f"limit:{Allowance(limit, gauge.period, gauge.value, Totals()).name}"
-    about = details(gauge.unit, scope, None if in_calls else used)
-    return Alert(Kind.THRESHOLD, gauge.cause, message, about, (limit.per, limit.each))
-
-
-def _spike(store: Store, gauge: _Gauge, used: int) -> Alert:
-    usual = "and nothing in the seven days before"
-    if average := _average_nanos(store, gauge):
-        usual = f"{used / average:,.1f} times its hourly average of {dollars(average)}"
-    message = f"The feature {gauge.value!r} has spent {dollars(used)} this hour, {usual}."
-    return Alert(Kind.SPIKE, gauge.cause, message, details(Reason.USD, f"{FEATURE}:{gauge.value}", used))

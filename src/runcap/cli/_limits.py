@@ -23,7 +23,7 @@ _AMOUNTS = ("ALLOWS", "USED", "HELD", "LEFT")
 def limits(as_json: Json = False) -> None:
     """Show what is used and left of each standing limit, tripped latches and open breakers."""
     settings, store = load_settings(), current_store()
-    allowances = store.ledger.allowances(settings.limits)
+    allowances = [one for found in store.limits.in_use(settings.limits) for one in found]
     latches, breakers = store.ledger.latches(), store.breakers.open()
     tripped = {latch.name for latch in latches}
     if as_json:

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runcap._money import to_nanos
 from runcap._status import Reason
 from runcap.store import Allowance, RunRow
 
@@ -105,7 +104,7 @@ def _run_ceilings(demand: Demand, family: Sequence[RunRow]) -> Iterator[Ceiling]
 def _standing_ceilings(demand: Demand, allowances: Sequence[Allowance]) -> Iterator[Ceiling]:
     for allowance in allowances:
         limit, used = allowance.limit, allowance.used
-        if limit.usd is not None:
-            yield Ceiling(Reason.USD, allowance, to_nanos(limit.usd), *used[:2], demand.nanos)
+        if allowance.nanos is not None:
+            yield Ceiling(Reason.USD, allowance, allowance.nanos, *used[:2], demand.nanos)
         if limit.calls is not None:
             yield Ceiling(Reason.CALLS, allowance, limit.calls, used.calls, 0, Need(1))

@@ -112,7 +112,7 @@ def _try(run: LiveRun, claim: Claim, call_id: str, patient: bool) -> Hold | Wait
         locked.hold(call, verdict.reserve)
         return Hold(claim, call, verdict, not run.row.watch and locked.let_through(breaker_policy(run)))
 
-    answer = run.store.ledger.at(run.chain, run.labels, run.settings.limits, claim.breaker, act)
+    answer = run.store.ledger.at(run.chain, run.labels, run.limits(), claim.breaker, act)
     if isinstance(answer, Refuse):
         run.announce(answer.stop)
     return answer

@@ -7,7 +7,7 @@ from runcap._money import dollars, to_usd
 from runcap._status import Reason
 from runcap.gate._ceilings import Ceiling, Demand
 from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose
-from runcap.store import ALL, Allowance, Breaker, Latch, zone_of
+from runcap.store import ALL, Allowance, Breaker, Latch
 
 _RESET = "It is a tripwire, so calls are refused until: runcap reset"
 
@@ -45,7 +45,7 @@ def crowded(ceiling: Ceiling, run_id: str, seconds: float) -> Stopped:
 
 def latched(latch: Latch) -> Stopped:
     message = STOPPED_ALL if latch.name == ALL else f"The standing limit {latch.name!r} was reached. {_RESET}"
-    return Stopped(message, Reason(latch.reason), f"limit:{latch.name}")
+    return Stopped(message, Reason(latch.reason), latch.scope)
 
 
 def broken(breaker: Breaker, now: float) -> Stopped:
@@ -106,10 +106,12 @@ def _with_figures(message: str, ceiling: Ceiling, run_id: str) -> Stopped:
     stop = Stopped(
         message,
         ceiling.reason,
-        f"limit:{owner.name}" if isinstance(owner, Allowance) else scope_of(owner, run_id),
+        owner.scope if isinstance(owner, Allowance) else scope_of(owner, run_id),
     )
     if ceiling.reason == Reason.USD:
         stop.limit_usd, stop.used_usd = to_usd(ceiling.limit), to_usd(ceiling.used)
+    if isinstance(owner, Allowance) and not owner.limit.latch:
+        stop.resets_at = owner.resets_at
     return stop
 
 
@@ -117,9 +119,7 @@ def _stop(ceiling: Ceiling, run_id: str, happened: str) -> Stopped:
     owner, size = ceiling.owner, _amount(ceiling, ceiling.limit)
     if isinstance(owner, Allowance):
         limit = owner.limit
-        ends = datetime.fromtimestamp(owner.period.ends, zone_of(limit.timezone))
-        advice = f"It starts again at {ends:%Y-%m-%d %H:%M %Z}; to go on sooner, raise it in {limit.source}."
-        way_on = _RESET if limit.latch else advice
+        way_on = _RESET if limit.latch else owner.way_on
         message = f"The limit of {size} {limit.per_words(owner.value)} {happened}. {way_on}"
     else:
         message = f"{whose(owner, run_id)} limit of {size} {happened}. {how_to_raise(owner, ceiling.reason)}"

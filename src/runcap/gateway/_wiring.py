@@ -10,13 +10,11 @@ from typing import NamedTuple
 from runcap.gateway._claude import check_claude
 from runcap.gateway._codex import CHATGPT_URL, find_codex
 from runcap.gateway._upstreams import CLIENT_SETTINGS, OPENAI, Upstream, configured_url, upstream_at
-from runcap.runs import LiveRun, surroundings
+from runcap.runs import EXEC_VARIABLE, LiveRun, surroundings
 from runcap.store import Opened
 from runcap.wire import Api
 
 LOOPBACK = "127.0.0.1"
-_ENCLOSING = "RUNCAP_EXEC"
-"""Tells an `exec` inside this one our run, and where our base URLs lead."""
 
 
 class Enclosing(NamedTuple):
@@ -31,7 +29,7 @@ def enclosing() -> Enclosing:
     which bind no nested run.
     """
     try:
-        told = json.loads(os.environ[_ENCLOSING])
+        told = json.loads(os.environ[EXEC_VARIABLE])
         chain, upstreams = [str(id) for id in told["chain"]], dict(told["upstreams"])
     except (KeyError, TypeError, ValueError):
         return Enclosing(None, {})
@@ -69,7 +67,8 @@ class Wiring:
     def environment(self, run: LiveRun) -> dict[str, str]:
         upstreams = {self._origin + route: upstream.base for route, upstream in self.routes.items()}
         environment = {**os.environ, **self._variables}
-        environment[_ENCLOSING] = json.dumps(
+        # Tells an `exec` inside this one our run, and where our base URLs lead.
+        environment[EXEC_VARIABLE] = json.dumps(
             {"chain": run.chain, "upstreams": self._outer.upstreams | upstreams}
         )
         # The user's proxy is for the provider. Programs differ on which spelling they read.

@@ -8,7 +8,7 @@ from runcap._money import dollars
 from runcap._settings import Settings
 from runcap._status import Reason, Status
 from runcap.jobs import _pauses
-from runcap.store import Ending, JobRow, JobState, RunRow, Store
+from runcap.store import Ending, JobRow, JobState, LimitName, RunRow, Store
 
 MAX_CRASHES = 3
 """In a row, with no step between them."""
@@ -59,7 +59,8 @@ def _was_called_off(run: RunRow) -> bool:
 
 def _is_held_up(run: RunRow) -> bool:
     """By something that it shares with other runs."""
-    return (run.scope or "").startswith(("limit:", "breaker:")) and not _was_called_off(run)
+    is_shared = bool(LimitName.in_scope(run.scope)) or (run.scope or "").startswith("breaker:")
+    return is_shared and not _was_called_off(run)
 
 
 class JobOutcome:

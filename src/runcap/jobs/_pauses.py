@@ -5,12 +5,10 @@ whatever it refused for has changed. If that was not enough, it refuses again, w
 """
 
 import json
-import math
 from collections.abc import Iterable, Sequence
 
-from runcap._money import to_nanos
-from runcap._settings import Limit, Settings
-from runcap.store import Allowance, JobRow, Pause, RunRow, Store
+from runcap._settings import Settings
+from runcap.store import Allowance, JobRow, LimitName, Pause, RunRow, Store, fingerprint_of
 
 LIMIT_SECONDS = 300
 """A limit that looks the same is tried again this often, since holds in the way may have gone."""
@@ -26,36 +24,27 @@ class _Obstacles:
     """How limits, latches and breakers stand now."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
-        self._blocked = {f"limit:{latch.name}" for latch in store.ledger.latches()}
-        self._blocked |= {f"breaker:{breaker.name}" for breaker in store.breakers.open()}
-        self._allowances = store.ledger.allowances(settings.limits)
+        self._store, self._limits = store, settings.limits
+        self._breakers = {f"breaker:{breaker.name}" for breaker in store.breakers.open()}
+
+    def _allowances(self, scope: str) -> list[Allowance]:
+        name = LimitName.in_scope(scope)
+        found = self._store.limits.binding(self._limits, name.labels) if name else []
+        return [one for one in found if one.scope == scope]
 
     def fingerprint(self, scope: str) -> str:
-        if scope in self._blocked:
-            return _BLOCKED
-        sizes = {
-            f"{one.period.starts} {one.limit.usd} {one.limit.calls}"
-            for one in self._allowances
-            if _is_under(scope, one.limit)
-        }
-        return ", ".join(sorted(sizes))
+        allowances = self._allowances(scope)
+        latched = (latch.scope for latch in self._store.limits.latches_on(allowances))
+        return _BLOCKED if scope in self._breakers or scope in latched else fingerprint_of(allowances, scope)
 
     def is_spent(self, scope: str) -> bool:
-        named = (one for one in self._allowances if scope == f"limit:{one.name}")
-        return scope in self._blocked or any(map(_is_nearly_used, named))
-
-
-def _is_under(scope: str, limit: Limit) -> bool:
-    return (
-        scope.startswith(f"limit:{limit.per}:{limit.each}=") if limit.each else scope == f"limit:{limit.per}"
-    )
+        return self.fingerprint(scope) == _BLOCKED or any(map(_is_nearly_used, self._allowances(scope)))
 
 
 def _is_nearly_used(allowance: Allowance) -> bool:
-    limit, used = allowance.limit, allowance.used
-    nanos = math.inf if limit.usd is None else to_nanos(limit.usd)
-    calls = math.inf if limit.calls is None else limit.calls
-    return used.spent_nanos >= SPENT_SHARE * nanos or used.calls >= SPENT_SHARE * calls
+    used, nanos, calls = allowance.used, allowance.nanos, allowance.limit.calls
+    sizes = (used.spent_nanos, nanos), (used.calls, calls)
+    return any(size is not None and amount >= SPENT_SHARE * size for amount, size in sizes)
 
 
 def for_run(store: Store, settings: Settings, job: JobRow, run: RunRow) -> Pause:
@@ -78,9 +67,8 @@ def binding(pauses: Iterable[Pause], job: JobRow) -> Pause | None:
     labels = json.loads(job.labels)
     for pause in pauses:
         if pause.binds_others and pause.agent == job.agent:
-            kind, _, name = pause.scope.partition(":")
-            label, _, value = name.partition(":")[2].partition("=")
-            if kind == "breaker" or labels.get(label, "") == value:
+            name = LimitName.in_scope(pause.scope)
+            if name is None or name.covers(labels):
                 return pause
     return None
 

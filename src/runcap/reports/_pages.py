@@ -30,7 +30,6 @@ from runcap.store import (
     latest_runs,
     live_runs,
     open_store,
-    peek_allowances,
     store_location,
     zone_of,
 )
@@ -204,7 +203,7 @@ def _endings(endings: list[Ended]) -> list[tuple[str, str, int, int]]:
 def _gauges(store: Store, settings: Settings, latched: set[str]) -> list[Gauge]:
     """The fullest few allowances of each limit."""
     gauges = []
-    for allowances in peek_allowances(store.database, settings.limits):
+    for allowances in store.limits.in_use(settings.limits):
         usd, calls, found = allowances[0].limit.usd, allowances[0].limit.calls, []
         for allowance in allowances:
             used, tripped = allowance.used, allowance.limit.latch and allowance.name in latched

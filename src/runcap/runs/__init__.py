@@ -15,13 +15,27 @@ from runcap.runs._open import (
     task_hash,
     with_store,
 )
+from runcap.runs._tenants import (
+    EXEC_VARIABLE,
+    Balance,
+    account_of,
+    add_credit,
+    refuse_inside_exec,
+    remaining,
+    remove_limit,
+    set_limit,
+)
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 
 __all__ = [
+    "EXEC_VARIABLE",
     "STOPPED_ALL",
+    "Balance",
     "Block",
     "LiveRun",
     "Plan",
+    "account_of",
+    "add_credit",
     "caller",
     "current_run",
     "ending_for",
@@ -30,9 +44,13 @@ __all__ = [
     "leave",
     "open_run",
     "parent_for",
+    "refuse_inside_exec",
+    "remaining",
+    "remove_limit",
     "resume_run",
     "scope_of",
     "set_current_run",
+    "set_limit",
     "stop",
     "stop_all",
     "stop_named",

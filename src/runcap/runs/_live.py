@@ -2,12 +2,12 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from runcap import alerts, telemetry
 from runcap._errors import Stopped
-from runcap._settings import Settings
+from runcap._settings import Limit, Settings
 from runcap._status import Reason
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 from runcap.store import Ending, Opened, RunRow, Store, check_epoch
@@ -49,6 +49,13 @@ class LiveRun:
     def owner(self) -> str:
         return self.store.lease.owner(self.settings.store.lease_seconds)
 
+    def limits(self) -> Sequence[Limit]:
+        """The settings files' limits, as they are now."""
+        now, first = self.settings.limits_now(), self.settings.limits
+        if self.row.kind == "exec" and now is not first:  # its child can edit those files
+            return (*first, *(limit for limit in now if limit not in first))
+        return now
+
     def seconds_left(self) -> float | None:
         """Until the nearest deadline that binds, its own or an ancestor's."""
         return self._binding and self._binding[0] - time.monotonic()
@@ -73,7 +80,7 @@ class LiveRun:
 
     def stopped(self) -> Stopped | None:
         """The stop that the ledger holds against it now, if any."""
-        family = self.store.runs.get(self.chain)
+        family = self.store.ledger.family(self.chain, self.labels, self.limits())
         for row in family[:1]:
             self.check_owner(row)
         return stop_of(family)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from runcap.store._accounts import Account, Change, tenant_of
 from runcap.store._alerts import (
     HOUR,
     POSTS_PER_HOUR,
@@ -15,14 +16,15 @@ from runcap.store._alerts import (
     resolve_delivery,
     seconds_until_due,
     trailing_nanos,
-    usage_totals,
 )
+from runcap.store._allowance import ALL, Allowance, Credit, Latch, LimitName, fingerprint_of
 from runcap.store._breakers import Breaker
 from runcap.store._breakers import Policy as BreakerPolicy
 from runcap.store._database import Database, unusable
 from runcap.store._jobs import DeadLetter, JobRow, JobState, Pause, dead_letters
 from runcap.store._journal import ToolHealth, WaitingRun, waiting_runs
-from runcap.store._ledger import ALL, Charge, Health, Latch, LockedPosition, Position, Settled
+from runcap.store._ledger import Charge, Health, LockedPosition, Position, Settled
+from runcap.store._periods import Period, period_of, zone_of
 from runcap.store._prune import month_start, prune, prune_if_due
 from runcap.store._queries import (
     RunBrief,
@@ -33,7 +35,6 @@ from runcap.store._queries import (
     largest_hold_nanos,
     latest_runs,
     live_runs,
-    peek_allowances,
     runs_started,
     spend_slices,
 )
@@ -52,7 +53,7 @@ from runcap.store._search import (
     run_costs,
 )
 from runcap.store._store import Store, close_stores, is_postgres, open_store, store_location
-from runcap.store._usage import Allowance, Period, Totals, period_of, start_counting, zone_of
+from runcap.store._usage import Totals
 
 __all__ = [
     "ALL",
@@ -62,14 +63,17 @@ __all__ = [
     "LIMIT_COLUMNS",
     "POSTS_PER_HOUR",
     "SORTS",
+    "Account",
     "AlertRow",
     "Allowance",
     "Approval",
     "Breaker",
     "BreakerPolicy",
     "CallRow",
+    "Change",
     "Charge",
     "Claimed",
+    "Credit",
     "Database",
     "DeadLetter",
     "Delivery",
@@ -81,6 +85,7 @@ __all__ = [
     "JobRow",
     "JobState",
     "Latch",
+    "LimitName",
     "LockedPosition",
     "Nesting",
     "NewEntry",
@@ -109,6 +114,7 @@ __all__ = [
     "dead_letters",
     "digest",
     "find_runs",
+    "fingerprint_of",
     "first_call_time",
     "has_more_calls_than",
     "is_postgres",
@@ -118,7 +124,6 @@ __all__ = [
     "live_runs",
     "month_start",
     "open_store",
-    "peek_allowances",
     "period_of",
     "postgres_settings",
     "prune",
@@ -129,11 +134,10 @@ __all__ = [
     "runs_started",
     "seconds_until_due",
     "spend_slices",
-    "start_counting",
     "store_location",
+    "tenant_of",
     "trailing_nanos",
     "unusable",
-    "usage_totals",
     "waiting_runs",
     "zone_of",
 ]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from runcap._text import storable
 from runcap.store._database import Database, marks
-from runcap.store._usage import Period, Totals
+from runcap.store._periods import Period
 
 HOUR = 3600
 POSTS_PER_HOUR = 10
@@ -153,20 +153,9 @@ def resolve_delivery(
         )
 
 
-def usage_totals(
-    database: Database, counters: Sequence[tuple[Period, str]]
-) -> dict[tuple[Period, str], Totals]:
-    """The running totals of these periods and label values, in one query. Uncounted ones are left out."""
-    one = "SELECT * FROM usage WHERE ends = ? AND starts = ? AND label = ? AND value = ?"
-    values = [part for period, value in counters for part in (*period, value)]
-    rows = database.rows(" UNION ALL ".join([one] * len(counters)), values)
-    return {(Period(*row[:3]), row[3]): Totals(*row[4:]) for row in rows}
-
-
 def trailing_nanos(database: Database, hour: Period, value: str) -> list[int]:
     """What a label's value spent in each of the trailing hours in which it spent anything."""
-    earlier = [
-        (Period(hour.ends - back * HOUR, hour.starts - back * HOUR, hour.label), value)
-        for back in range(1, TRAILING_HOURS + 1)
-    ]
-    return [used.spent_nanos for used in usage_totals(database, earlier).values() if used.spent_nanos]
+    ends = [hour.ends - back * HOUR for back in range(1, TRAILING_HOURS + 1)]
+    one = "SELECT spent_nanos FROM usage WHERE ends = ? AND starts = ? AND label = ? AND value = ?"
+    values = [part for end in ends for part in (end, end - HOUR, hour.label, value)]
+    return [nanos for (nanos,) in database.rows(" UNION ALL ".join([one] * len(ends)), values) if nanos]

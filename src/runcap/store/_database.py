@@ -15,6 +15,12 @@ Row = tuple[Any, ...]
 Values = Sequence[Any]
 
 
+class Reader(Protocol):
+    """A database or a transaction."""
+
+    def rows(self, sql: str, values: Values = ()) -> list[Row]: ...
+
+
 class Transaction(Protocol):
     @property
     def now(self) -> float:

@@ -5,7 +5,7 @@ The rules that this file keeps:
 - A hold is a row of `calls` with an owner. It is counted as held in its run, in every ancestor
   and in every counted period, and all of those change in one transaction.
 - Settling turns a hold into a charge, once. An assumed charge may later give way to the truth.
-- Locks are taken in one order: periods (shared), the call, runs by id, usage, the breaker.
+- Locks are taken in one order: periods (shared), the call, runs by id, usage, credit, the breaker.
 """
 
 import json
@@ -15,29 +15,20 @@ from typing import Any, NamedTuple, TypeVar
 from runcap._errors import Stopped
 from runcap._settings import Limit
 from runcap._status import Basis, Outcome, Reason
-from runcap.store import _breakers, _usage
+from runcap.store import _breakers, _limits, _usage
+from runcap.store._allowance import ALL, ALL_SCOPE, Allowance, Latch, fingerprint_of
 from runcap.store._breakers import Policy
 from runcap.store._database import Database, Transaction, marks
+from runcap.store._periods import Period
 from runcap.store._rows import SELECT_CALLS, SELECT_RUNS, CallRow, RunRow, insert
-from runcap.store._runs import lift_stops, lock_runs, put_stop, revive
-from runcap.store._usage import PERIODS_LOCK, Allowance, Totals, Uncounted
+from runcap.store._runs import Runs, lift_if_changed, lift_stops, lock_runs, put_stop, revive, waits_for_limit
+from runcap.store._usage import PERIODS_LOCK, Totals
 
 T = TypeVar("T")
-
-ALL = "all"
-"""The latch that `runcap stop --all` sets."""
 
 _INSERT_CALL = insert(CallRow, "calls")
 _SETTLED = CallRow._fields[CallRow._fields.index("owner") :]
 _UPDATE_CALL = f"UPDATE calls SET {', '.join(f'{name} = ?' for name in _SETTLED)} WHERE id = ?"
-
-
-class Latch(NamedTuple):
-    name: str
-    time: float
-    reason: str
-    run: str | None
-    """The run that tripped it, which may still make its closing call."""
 
 
 class Charge(NamedTuple):
@@ -99,11 +90,9 @@ class LockedPosition:
         runs = lock_runs(tx, chain)
         self._periods = _usage.counted_periods(tx, tx.now)
         _usage.lock(tx, self._periods, labels)
-        allowances = _usage.allowances(tx, limits, self._periods, labels)
-        names = [ALL, *(allowance.name for allowance in allowances if allowance.limit.latch)]
-        latches = [
-            Latch(*row) for row in tx.rows(f"SELECT * FROM latches WHERE name IN ({marks(names)})", names)
-        ]
+        allowances = _limits.allowances_for(tx, tx.now, limits, labels, lock=True)
+        latches = _limits.latches_on(tx, allowances)
+        runs = [lift_if_changed(tx, run, allowances) for run in runs]
         self.position = Position(tx.now, runs, allowances, latches, _breakers.read(tx, breaker))
 
     def let_through(self, policy: Policy) -> bool:
@@ -112,7 +101,7 @@ class LockedPosition:
     def hold(self, call: CallRow, reserved: tuple[int, int] | None) -> None:
         """`reserved` is the nanos and tokens that the run sets aside from now on."""
         tx, run = self._tx, self.position.runs[0]
-        tx.run(_INSERT_CALL, call)
+        tx.run(_INSERT_CALL, call._replace(account_limits=_limits.account_limits(self.position.allowances)))
         _move(tx, call, self._periods, self._labels, _counts(call), attempts=run.attempts + 1)
         for ancestor in call.ancestors.split():
             tx.run("INSERT INTO nested_calls VALUES (?, ?)", (ancestor, call.id))
@@ -123,14 +112,12 @@ class LockedPosition:
         revive(tx, run, call.owner)
 
     def stop(self, stop: Stopped) -> None:
-        put_stop(self._tx, self.position.runs[0].id, stop)
+        put_stop(
+            self._tx, self.position.runs[0].id, stop, fingerprint_of(self.position.allowances, stop.scope)
+        )
 
     def trip(self, allowance: Allowance, reason: str) -> None:
-        put_latch(self._tx, allowance.name, reason, self.position.runs[0].id)
-
-
-def put_latch(tx: Transaction, name: str, reason: str, run: str | None) -> None:
-    tx.run("INSERT INTO latches VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", (name, tx.now, str(reason), run))
+        _limits.trip(self._tx, allowance, reason, self.position.runs[0].id)
 
 
 class _Counts(NamedTuple):
@@ -164,7 +151,7 @@ _MOVE = (
 def _move(
     tx: Transaction,
     call: CallRow,
-    periods: list[_usage.Period],
+    periods: list[Period],
     labels: Mapping[str, str],
     change: _Counts,
     attempts: int,
@@ -189,21 +176,21 @@ class Ledger:
         act: Callable[[LockedPosition], T],
     ) -> T:
         """Let `act` read a run's position and act on it, in one transaction."""
-        return self._counted(limits, lambda tx: act(LockedPosition(tx, chain, labels, limits, breaker)))
 
-    def allowances(self, limits: Sequence[Limit]) -> list[Allowance]:
-        """Every allowance of these limits that is in use now; at least one for each."""
-        return self._counted(
-            limits, lambda tx: _usage.allowances(tx, limits, _usage.counted_periods(tx, tx.now), None)
-        )
+        def attempt() -> T:
+            with self._database.transaction() as tx:
+                return act(LockedPosition(tx, chain, labels, limits, breaker))
 
-    def _counted(self, limits: Sequence[Limit], read: Callable[[Transaction], T]) -> T:
-        while True:  # goes round again only when a new period has begun
-            try:
-                with self._database.transaction() as tx:
-                    return read(tx)
-            except Uncounted:
-                _usage.start_counting(self._database, limits)
+        return _limits.counting(self._database, attempt)
+
+    def family(
+        self, chain: Sequence[str], labels: Mapping[str, str], limits: Sequence[Limit]
+    ) -> Sequence[RunRow]:
+        """A run and its ancestors, with the stops that its next call would meet."""
+        runs = Runs(self._database).get(chain)
+        if any(map(waits_for_limit, runs)):
+            return self.at(chain, labels, limits, "", lambda locked: locked.position.runs)
+        return runs
 
     def settle(self, call_id: str, charge: Charge, health: Health | None = None) -> Settled | None:
         """Safe to repeat. Returns None if there was nothing left to change."""
@@ -222,6 +209,7 @@ class Ledger:
             periods = _usage.counted_periods(tx, before.time)
             labels = json.loads(before.labels) if periods else {}
             _usage.lock(tx, periods, labels)
+            after = after._replace(credit=_limits.pay_from_credit(tx, before, change.spent_nanos))
             tx.run(_UPDATE_CALL, (*after[-len(_SETTLED) :], call_id))
             _move(tx, after, periods, labels, change, attempts=0 if change.steps else run.attempts)
             run = run._replace(spent_nanos=after.total_nanos, steps=run.steps + change.steps)
@@ -242,27 +230,31 @@ class Ledger:
         return map(CallRow._make, rows)
 
     def latches(self) -> list[Latch]:
-        return [Latch(*row) for row in self._database.rows("SELECT * FROM latches ORDER BY time")]
+        return _limits.all_latches(self._database)
 
     def stop_all(self, reason: Reason, message: str) -> list[RunRow]:
         """Stop every live run, and refuse new calls until `reset`."""
         with self._database.transaction() as tx:
             rows = tx.rows(f"{SELECT_RUNS} WHERE owner IS NOT NULL ORDER BY id FOR UPDATE")
-            put_latch(tx, ALL, reason, None)
+            tx.run(
+                "INSERT INTO latches VALUES (?, ?, ?, NULL) ON CONFLICT DO NOTHING",
+                (ALL, tx.now, str(reason)),
+            )
             for row in rows:
-                put_stop(tx, row[0], Stopped(message, reason, f"limit:{ALL}"))
+                put_stop(tx, row[0], Stopped(message, reason, ALL_SCOPE))
             return [RunRow(*row) for row in rows]
 
     def reset(self) -> list[str]:
         """Clear every latch and breaker, and name those that were refusing calls. Spend stays."""
         with self._database.transaction() as tx:
             tx.lock(PERIODS_LOCK)  # so that no call is stopped by a latch while it is cleared
-            latches = [name for (name,) in tx.rows("SELECT name FROM latches")]
+            latches = _limits.all_latches(tx)
             breakers = [name for (name,) in tx.rows("SELECT name FROM breakers WHERE open_until > 0")]
-            lift_stops(tx, lambda name: name != ALL and name in latches)
+            lift_stops(tx, [latch.scope for latch in latches])
+            tx.run("DELETE FROM tripwires")
             tx.run("DELETE FROM latches")
             tx.run("DELETE FROM breakers")
-            return latches + breakers
+            return [*dict.fromkeys(latch.name for latch in latches), *breakers]
 
 
 def _charged(call: CallRow, charge: Charge, run: RunRow, now: float) -> CallRow:

@@ -63,8 +63,9 @@ def connection_settings(url: str) -> dict[str, Any]:
         if "@" not in place and re.fullmatch(r"[\d,]*", str(named.get("port", ""))):
             return _CONNECTION_DEFAULTS | named | {"client_encoding": "UTF8"}
     raise UsageError(
-        "RUNCAP_STORE must look like postgresql://user:password@host:5432/database."
-        " In the password, write @ as %40, / as %2F, a space as %20 and % as %25."
+        "RUNCAP_STORE must look like postgresql://user:password@host:5432/database, or like"
+        " host=... dbname=... user=... In a URL's password, write @ as %40, / as %2F, a space as %20 and %"
+        " as %25. For a file with = in its name, put ./ in front."
     )
 
 

@@ -1,16 +1,13 @@
 """What reports ask of the store. Nothing here writes or takes a lock, and every range is read by an index."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from runcap._settings import Limit
-from runcap._status import Basis, Outcome
+from runcap._status import Basis
 from runcap.store._database import Database
 from runcap.store._prune import month_start
 from runcap.store._rows import SELECT_RUNS, RunRow
 from runcap.store._search import CALL_KINDS, Filter, call_condition
-from runcap.store._usage import Allowance, Totals, period_of
 
 
 class Spend(NamedTuple):
@@ -112,23 +109,3 @@ def live_runs(database: Database) -> list[tuple[RunRow, bool]]:
     alive = {id for (id,) in database.rows("SELECT id FROM owners WHERE expires >= ?", (database.now(),))}
     runs = map(RunRow._make, database.rows(f"{SELECT_RUNS} WHERE owner IS NOT NULL"))
     return [(run, run.owner in alive) for run in sorted(runs, key=lambda run: -run.spent_nanos)]
-
-
-def peek_allowances(database: Database, limits: Iterable[Limit]) -> Iterator[list[Allowance]]:
-    """For each limit, its allowances in use. Unlike the ledger, starts no count for a new period."""
-    for limit in limits:
-        period = period_of(limit, database.now())
-        which = "WHERE (ends, starts, label) = (?, ?, ?)"
-        if database.rows(f"SELECT 1 FROM periods {which}", period):
-            rows = database.rows(f"SELECT value, spent_nanos, held_nanos, calls FROM usage {which}", period)
-            used = {value: Totals(*totals) for value, *totals in rows}
-        else:
-            used = {}
-            for labels, *totals in database.rows(
-                f"SELECT labels, sum(nanos), {_HELD}, count(*) FROM calls"
-                " WHERE time >= ? AND time < ? AND outcome <> ? GROUP BY labels",
-                (period.starts, period.ends, Outcome.UNSENT.value),
-            ):
-                value = json.loads(labels).get(period.label, "")
-                used[value] = Totals._make(map(int.__add__, used.get(value, Totals()), map(int, totals)))
-        yield [Allowance(limit, period, *pair) for pair in (used or {"": Totals()}).items()]

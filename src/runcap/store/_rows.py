@@ -69,6 +69,8 @@ class RunRow(NamedTuple):
     """Unbounded calls in flight."""
     overdraft_nanos: int = 0
     """What worst cases may borrow beyond `limit_nanos`."""
+    stop_fingerprint: str | None = None
+    """How the standing limit that stopped it stood then. Unless it is an agent's, a change lifts the stop."""
 
     expected_nanos: int = 0
     """What the calls in flight are expected to cost."""
@@ -117,6 +119,10 @@ class CallRow(NamedTuple):
     """The provider's own id for the request."""
     expected_nanos: int = 0
     """What it was expected to cost when it was held. Its hold is the worst case."""
+    account_limits: str | None = None
+    """As JSON, the limits on its labels' values when it was held. They decide what credit pays for."""
+    credit: str | None = None
+    """As JSON, the nanodollars that each label's credit paid for it."""
 
     def public(self) -> Call:
         values: dict[str, Any] = self._asdict() | {

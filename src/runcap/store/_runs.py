@@ -1,12 +1,13 @@
 """A run's life in the ledger: opened, stopped, ended, orphaned and taken up again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from runcap._errors import AlreadyRunning, KeyConflict, Stopped, UsageError
 from runcap._money import to_nanos
 from runcap._status import Reason, Status
 from runcap._text import storable
+from runcap.store._allowance import ALL_SCOPE, Allowance, LimitName, fingerprint_of
 from runcap.store._database import Database, Transaction, marks
 from runcap.store._rows import SELECT_RUNS, NewEntry, RunRow, insert, put_entries
 
@@ -22,7 +23,6 @@ _RUNNING = {"status": Status.RUNNING.value, "interrupted": 0} | dict.fromkeys(
     ("ended", "reason", "scope", "message")
 )
 _INSERT = insert(RunRow, "runs")
-_LIFT = "UPDATE runs SET stop_reason = NULL, stop_scope = NULL, stop_message = NULL WHERE id = ?"
 
 
 class Ending(NamedTuple):
@@ -57,25 +57,38 @@ def lock_runs(tx: Transaction, ids: Sequence[str]) -> list[RunRow]:
     return [by_id[id] for id in ids if id in by_id]
 
 
-def put_stop(tx: Transaction, run_id: str, stop: Stopped) -> None:
+def put_stop(tx: Transaction, run_id: str, stop: Stopped, fingerprint: str | None = None) -> None:
     """The first stop stands, but a person's outranks a limit's: it also bars the closing call."""
     first = "" if stop.reason == Reason.CANCELLED else " AND stop_reason IS NULL"
     amounts = (None if usd is None else to_nanos(usd) for usd in (stop.limit_usd, stop.used_usd))
     resets = stop.resets_at.timestamp() if stop.resets_at else None
     tx.run(
         "UPDATE runs SET stop_reason = ?, stop_scope = ?, stop_message = ?, stop_limit_nanos = ?,"
-        f" stop_used_nanos = ?, stop_resets = ? WHERE id = ?{first}",
-        (str(stop.reason), stop.scope, storable(stop.message), *amounts, resets, run_id),
+        f" stop_used_nanos = ?, stop_resets = ?, stop_fingerprint = ? WHERE id = ?{first}",
+        (str(stop.reason), stop.scope, storable(stop.message), *amounts, resets, fingerprint, run_id),
     )
 
 
-def lift_stops(tx: Transaction, is_lifted: Callable[[str], bool]) -> None:
-    """Let the open caps that these standing limits had stopped go on: one may enclose a whole service."""
-    sql = "SELECT id, stop_scope FROM runs WHERE owner IS NOT NULL AND kind = 'cap' AND stop_scope <> 'run'"
-    for run_id, scope in tx.rows(f"{sql} ORDER BY id FOR UPDATE"):
-        kind, _, name = scope.partition(":")
-        if kind == "limit" and is_lifted(name):
-            tx.run(_LIFT, (run_id,))
+def waits_for_limit(run: RunRow) -> bool:
+    """Whether its stop ends when a standing limit changes. A cap may enclose a whole service."""
+    return run.kind != "agent" and run.stop_scope != ALL_SCOPE and bool(LimitName.in_scope(run.stop_scope))
+
+
+def lift_if_changed(tx: Transaction, run: RunRow, allowances: Sequence[Allowance]) -> RunRow:
+    """Lift a standing limit's stop if the limit has changed since, or is not one of this caller's."""
+    if waits_for_limit(run) and run.stop_fingerprint != (
+        fingerprint_of(allowances, run.stop_scope) or "gone"
+    ):
+        return _update(tx, run, **_NO_STOP)
+    return run
+
+
+def lift_stops(tx: Transaction, scopes: Sequence[str]) -> None:
+    """Let the open runs that these standing limits had stopped go on."""
+    sql = f"{SELECT_RUNS} WHERE owner IS NOT NULL AND stop_reason IS NOT NULL ORDER BY id FOR UPDATE"
+    for run in map(RunRow._make, tx.rows(sql)):
+        if waits_for_limit(run) and run.stop_scope in scopes:
+            _update(tx, run, **_NO_STOP)
 
 
 def check_epoch(run_id: str, stored: int | None, ours: int) -> None:

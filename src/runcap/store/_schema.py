@@ -3,6 +3,10 @@
 Times are epoch seconds, money is nanodollars, and flags are 0 or 1. `{compact}` marks a table that
 SQLite should keep in its primary key. A delivery's `hook` is the hash of a webhook's URL, which is a
 secret. A job's run is the one with its name and key.
+
+Processes of the previous format keep running while a fleet is upgraded. They name the columns of `runs`,
+`calls`, `tool_calls` and `jobs`, so those may gain columns that have a default. They use every other
+table by position, so none of those may.
 """
 
 from collections.abc import Callable, Sequence
@@ -129,6 +133,37 @@ _SECOND: list[Step] = [
     ALTER TABLE tool_calls ADD COLUMN approval TEXT;
     ALTER TABLE tool_calls ADD COLUMN decided DOUBLE PRECISION;
     CREATE INDEX runs_waiting ON runs (ended) WHERE status = 'waiting'
+    """,
+    """
+    ALTER TABLE runs ADD COLUMN stop_fingerprint TEXT;
+    ALTER TABLE calls ADD COLUMN account_limits TEXT;
+    ALTER TABLE calls ADD COLUMN credit TEXT;
+
+    CREATE TABLE tripwires (
+        name TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, reason TEXT NOT NULL, run TEXT,
+        source TEXT NOT NULL, nanos BIGINT, calls BIGINT, PRIMARY KEY (name, source)
+    ) {compact};
+
+    CREATE TABLE limits (
+        label TEXT NOT NULL, value TEXT NOT NULL, per TEXT NOT NULL, nanos BIGINT NOT NULL,
+        overdraft_nanos BIGINT NOT NULL, starts TEXT, timezone TEXT, PRIMARY KEY (label, value, per)
+    ) {compact};
+
+    CREATE TABLE credits (
+        label TEXT NOT NULL, value TEXT NOT NULL, nanos BIGINT NOT NULL, PRIMARY KEY (label, value)
+    ) {compact};
+
+    CREATE TABLE credit_spent (
+        label TEXT NOT NULL, value TEXT NOT NULL, time BIGINT NOT NULL, nanos BIGINT NOT NULL,
+        PRIMARY KEY (label, value, time)
+    ) {compact};
+
+    CREATE TABLE account_changes (
+        label TEXT NOT NULL, value TEXT NOT NULL, number BIGINT NOT NULL, time DOUBLE PRECISION NOT NULL,
+        action TEXT NOT NULL, per TEXT, nanos BIGINT, overdraft_nanos BIGINT, starts TEXT, key TEXT,
+        PRIMARY KEY (label, value, number)
+    ) {compact};
+    CREATE UNIQUE INDEX credits_by_key ON account_changes (label, value, key) WHERE key IS NOT NULL
     """,
 ]
 

@@ -1,6 +1,7 @@
 """One store, and how a process finds it."""
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -10,22 +11,29 @@ import platformdirs
 
 from runcap._errors import UsageError, import_extra
 from runcap._io import IO
+from runcap._settings import pinned_path
+from runcap.store._accounts import Accounts
 from runcap.store._breakers import Breakers
 from runcap.store._database import Database
 from runcap.store._jobs import Jobs
 from runcap.store._journal import Journal
 from runcap.store._lease import Lease
 from runcap.store._ledger import Ledger
+from runcap.store._limits import Limits
 from runcap.store._runs import Runs
 from runcap.store._sqlite import SQLite
 
 T = TypeVar("T")
+
+_POSTGRES = re.compile(r"""[\s"']*(postgres(ql)?://|\w[\w ]*=)""", re.IGNORECASE)
 
 
 class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.ledger = Ledger(database)
+        self.limits = Limits(database)
+        self.accounts = Accounts(database)
         self.runs = Runs(database)
         self.journal = Journal(database)
         self.breakers = Breakers(database)
@@ -53,7 +61,7 @@ _opening = threading.Lock()
 
 
 def store_location() -> str:
-    """A PostgreSQL URL, or an absolute path."""
+    """A PostgreSQL address, or an absolute path."""
     named = os.environ.get("RUNCAP_STORE")
     if not named:
         return str(platformdirs.user_data_path("runcap") / "runcap.db")
@@ -61,11 +69,12 @@ def store_location() -> str:
         return named
     if "://" in named or named == ":memory:":
         raise UsageError("RUNCAP_STORE must be a file's path or a URL that starts with postgresql://.")
-    return os.path.abspath(os.path.expanduser(named))
+    return pinned_path("RUNCAP_STORE")
 
 
 def is_postgres(location: str) -> bool:
-    return location.startswith(("postgresql://", "postgres://"))
+    """A URL, or libpq's other form, as in "host=db user=runcap". A file may be named "./host=db"."""
+    return _POSTGRES.match(location) is not None
 
 
 def open_store() -> Store:

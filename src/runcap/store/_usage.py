@@ -6,79 +6,39 @@ limit. So adding or editing a limit never forgets spend, and a new period needs 
 """
 
 import json
-from collections.abc import Iterable, Mapping
-from datetime import datetime, timedelta, tzinfo
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
-
-import tzlocal
 
 from runcap._settings import Limit
 from runcap._status import Outcome
-from runcap.store._database import Database, Transaction
-from runcap.store._runs import lift_stops
+from runcap.store._database import Database, Reader, Transaction, marks
+from runcap.store._periods import Period, parts_of, period_of
 
 PERIODS_LOCK = "periods"
 """Shared by whatever changes a call; exclusive while a period's first totals are summed."""
-
-
-class Period(NamedTuple):
-    ends: int
-    starts: int
-    label: str
-    """The label that splits it into allowances, or ""."""
 
 
 class Totals(NamedTuple):
     spent_nanos: int = 0
     held_nanos: int = 0
     calls: int = 0
+    expected_nanos: int = 0
+    """What the calls in flight are expected to cost. It is not stored: an `Allowance` fills it in."""
 
-
-class Allowance(NamedTuple):
-    """One standing limit, now, for one value of its label."""
-
-    limit: Limit
-    period: Period
-    value: str
-    used: Totals
-
-    @property
-    def name(self) -> str:
-        return _name_of(self.limit) + (f"={self.value}" if self.limit.each else "")
-
-
-def _name_of(limit: Limit) -> str:
-    return f"{limit.per}:{limit.each}" if limit.each else limit.per
+    def plus(self, other: Sequence[int]) -> "Totals":
+        return Totals(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
 
 class Uncounted(Exception):
-    """A limit's period has no totals yet: call `start_counting`, then try again."""
+    """A period has no totals yet: call `start_counting` with these limits, then try again."""
+
+    def __init__(self, limits: Sequence[Limit]) -> None:
+        self.limits = limits
 
 
-def zone_of(name: str | None) -> tzinfo:
-    return ZoneInfo(name) if name else tzlocal.get_localzone()
-
-
-def period_of(limit: Limit, now: float) -> Period:
-    return Period(*_span(limit.per, zone_of(limit.timezone), int(now)), limit.each or "")
-
-
-@lru_cache(maxsize=32)
-def _span(per: str, zone: tzinfo, now: int) -> tuple[int, int]:
-    """Its end and its start."""
-    local = datetime.fromtimestamp(now, zone)
-    if per == "hour":
-        starts = now - local.minute * 60 - local.second
-        return starts + 3600, starts
-    first = local.replace(hour=0, minute=0, second=0, fold=0)
-    if per == "day":
-        after = first + timedelta(days=1)
-    else:
-        first = first.replace(day=1)
-        after = (first + timedelta(days=32)).replace(day=1)
-    return int(after.timestamp()), int(first.timestamp())
+IfUncounted = Callable[[Period], Mapping[str, Totals]]
+"""Gives the totals, by label value, of a period that is not counted."""
 
 
 def counted_periods(tx: Transaction, time: float) -> list[Period]:
@@ -90,17 +50,29 @@ def counted_periods(tx: Transaction, time: float) -> list[Period]:
 def start_counting(database: Database, limits: Iterable[Limit]) -> None:
     with database.transaction() as tx:
         tx.lock(PERIODS_LOCK)
-        counted = counted_periods(tx, tx.now)
-        begun = [limit for limit in limits if period_of(limit, tx.now) not in counted]
-        lift_stops(tx, lambda name: any(name.partition("=")[0] == _name_of(limit) for limit in begun))
-        for period in {period_of(limit, tx.now) for limit in begun}:
-            tx.run("INSERT INTO periods VALUES (?, ?, ?)", period)
-            for labels, *totals in tx.rows(
-                "SELECT labels, sum(nanos), sum(CASE WHEN owner IS NULL THEN 0 ELSE held_nanos END), count(*)"
-                " FROM calls WHERE time >= ? AND time < ? AND outcome <> ? GROUP BY labels",
-                (period.starts, period.ends, Outcome.UNSENT.value),
-            ):
-                add(tx, [period], json.loads(labels), Totals(*map(int, totals)))
+        now = tx.now
+        for period in {part for limit in limits for part in parts_of(limit, period_of(limit, now), now)}:
+            if not _is_counted(tx, period):
+                tx.run("INSERT INTO periods VALUES (?, ?, ?)", period)
+                for value, totals in summed_from_calls(tx, period).items():
+                    add(tx, [period], {period.label: value}, totals)
+
+
+def _is_counted(reader: Reader, period: Period) -> bool:
+    return bool(reader.rows("SELECT 1 FROM periods WHERE (ends, starts, label) = (?, ?, ?)", period))
+
+
+def summed_from_calls(reader: Reader, period: Period) -> dict[str, Totals]:
+    """By label value."""
+    totals: dict[str, Totals] = defaultdict(Totals)
+    for labels, *sums in reader.rows(
+        "SELECT labels, sum(nanos), sum(CASE WHEN owner IS NULL THEN 0 ELSE held_nanos END), count(*)"
+        " FROM calls WHERE time >= ? AND time < ? AND outcome <> ? GROUP BY labels",
+        (period.starts, period.ends, Outcome.UNSENT.value),
+    ):
+        value = json.loads(labels).get(period.label, "")
+        totals[value] = totals[value].plus(sums)
+    return totals
 
 
 def add(tx: Transaction, periods: Iterable[Period], labels: Mapping[str, str], change: Totals) -> None:
@@ -109,7 +81,7 @@ def add(tx: Transaction, periods: Iterable[Period], labels: Mapping[str, str], c
             "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (ends, starts, label, value)"
             " DO UPDATE SET spent_nanos = usage.spent_nanos + excluded.spent_nanos,"
             " held_nanos = usage.held_nanos + excluded.held_nanos, calls = usage.calls + excluded.calls",
-            (*period, labels.get(period.label, ""), *change),
+            (*period, labels.get(period.label, ""), *change[:3]),
         )
 
 
@@ -118,22 +90,25 @@ def lock(tx: Transaction, periods: Iterable[Period], labels: Mapping[str, str]) 
         tx.lock(f"usage:{period.starts}:{period.ends}:{period.label}:{labels.get(period.label, '')}")
 
 
-def allowances(
-    tx: Transaction, limits: Iterable[Limit], periods: list[Period], labels: Mapping[str, str] | None
-) -> list[Allowance]:
-    """Those that bind a run with these labels; with `None`, all that are in use."""
-    found = []
-    for limit in limits:
-        period = period_of(limit, tx.now)
-        if period not in periods:
-            raise Uncounted
-        sql = (
-            "SELECT value, spent_nanos, held_nanos, calls FROM usage WHERE (ends, starts, label) = (?, ?, ?)"
-        )
-        if labels is None:
-            value, rows = "", tx.rows(f"{sql} ORDER BY spent_nanos DESC, value", period)
-        else:
-            value = labels.get(period.label, "")
-            rows = tx.rows(f"{sql} AND value = ?", (*period, value))
-        found += [Allowance(limit, period, row[0], Totals(*row[1:])) for row in rows or [(value,)]]
-    return found
+def totals_of(
+    reader: Reader, parts: Sequence[Period], values: Sequence[str] | None, if_uncounted: IfUncounted
+) -> dict[str, Totals]:
+    """The sum of these periods, which share a label, for each of `values`; with None, for all in use."""
+    among = "" if values is None else f" AND value IN ({marks(values)})"
+    rows = reader.rows(
+        "SELECT periods.ends, periods.starts, value, spent_nanos, held_nanos, calls FROM periods"
+        " LEFT JOIN usage ON usage.ends = periods.ends AND usage.starts = periods.starts"
+        f" AND usage.label = periods.label{among}"
+        f" WHERE periods.ends IN ({marks(parts)}) AND periods.label = ?",
+        (*(values or ()), *(part.ends for part in parts), parts[0].label),
+    )
+    wanted = {part[:2] for part in parts}
+    totals: dict[str, Totals] = defaultdict(Totals)
+    for row in rows:
+        if row[2] is not None and row[:2] in wanted:
+            totals[row[2]] = totals[row[2]].plus(row[3:])
+    for span in wanted - {row[:2] for row in rows}:
+        summed = if_uncounted(Period(*span, parts[0].label))
+        for value in summed.keys() if values is None else summed.keys() & values:
+            totals[value] = totals[value].plus(summed[value])
+    return totals

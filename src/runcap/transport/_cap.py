@@ -50,7 +50,7 @@ class Run:
         """The stop that binds it, or None. It tells even when a framework has wrapped the exception."""
         store = self._live.store
         store.lease.catch_up()
-        return stop_of(store.runs.get(self._live.chain))
+        return stop_of(store.ledger.family(self._live.chain, self._live.labels, self._live.limits()))
 
     def guard(self, client: Client) -> Client:
         """A guarded copy of the client that stays on this run, in any thread."""
