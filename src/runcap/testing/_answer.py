@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from runcap.testing._record import Request
+from pydantic_core import from_json
+
+from runcap.testing._record import Json, Request
 from runcap.testing._script import Reply
 from runcap.testing._tokens import BYTES_PER_TOKEN
 
@@ -21,6 +23,15 @@ class Part:
     """For a call, its arguments."""
     name: str = ""
     cut: bool = False
+
+    @property
+    def arguments(self) -> Json:
+        """For the APIs that always send an object, in which a call that was cut short looks whole."""
+        try:
+            parsed = from_json(self.text, allow_partial=self.cut)
+        except ValueError:
+            return {}
+        return parsed if isinstance(parsed, dict) else {}
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,17 @@
 """Anthropic Messages."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
-from pydantic_core import from_json
-
 from runcap.testing._answer import Answer, Part
 from runcap.testing._anthropic_history import Prefix, read_results, read_turns
-from runcap.testing._api import Event, Prompt, Rejected, new_id, read_cap, reject_fields, text_of
+from runcap.testing._api import Api, Event, Prompt, Rejected, new_id, read_cap, reject_fields, text_of
+from runcap.testing._cache import encode
 from runcap.testing._rates import TIER_FACTORS, US_ONLY_FACTOR, Charge, Tokens
 from runcap.testing._record import Json, Request
 from runcap.testing._script import NO_MONEY
+from runcap.testing._tokens import count_tokens
 
 MIN_THINKING_BUDGET = 1024
 _UNFINISHED = ("pause_turn", "compaction", "server_timeout")
@@ -28,7 +27,7 @@ _ERROR_TYPES = {
 }
 _NOT_FOR_COUNTING = (
     "max_tokens stream metadata temperature top_p top_k stop_sequences service_tier inference_geo "
-    "container thread mcp_servers"
+    "container thread"
 )
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution")
 _USAGE_ONLY_AT_START = ("cache_creation", "service_tier", "speed", "inference_geo")
@@ -43,10 +42,10 @@ class _Thread:
     tokens: int
 
 
-class Messages:
+class Messages(Api):
     name = "anthropic-messages"
     opening_events = 1
-    keepalive = Event("ping", {"type": "ping"}).encode()
+    keepalive = b'event: ping\ndata: {"type":"ping"}\n\n'
 
     def __init__(self) -> None:
         self._threads: dict[str, _Thread] = {}
@@ -54,8 +53,11 @@ class Messages:
 
     def read(self, request: Request) -> Prompt:
         request.output_cap = _read_cap(request.body)
-        thread = self._thread(request.body)
-        body, history = request.body | thread.head, thread.messages + request.body["messages"]
+        return self._read_conversation(request.body | {"model": request.model}, request)
+
+    def _read_conversation(self, body: Json, request: Request) -> Prompt:
+        thread = self._thread(body)
+        body, history = body | thread.head, thread.messages + body["messages"]
         if not history:
             raise Rejected("messages: at least one message is required.")
         turns = read_turns(history)
@@ -72,7 +74,8 @@ class Messages:
             )
         return Prompt(body, prefix.chain, history, thread.tokens, {"prefix": prefix})
 
-    def count(self, body: Json, tokens: int) -> int:
+    def count(self, request: Request, data: bytes) -> int:
+        body = request.body
         reject_fields(body, _NOT_FOR_COUNTING)
         if any((tool.get("type") or "").startswith(_SERVER_TOOLS) for tool in body.get("tools") or ()):
             raise Rejected("tools: server tools are not supported in token counting.")
@@ -80,7 +83,7 @@ class Messages:
             sources = (block["source"] for block in turn.blocks if block["type"] in ("image", "document"))
             if any(source["type"] in ("url", "file") for source in sources):
                 raise Rejected(f"{turn.where}: URL and file sources are not supported in token counting.")
-        return tokens
+        return super().count(request, data)
 
     def _thread(self, body: Json) -> _Thread:
         asked = body.get("thread") or {}
@@ -113,7 +116,7 @@ class Messages:
             "usage": _usage(body, answer, tokens),
         }
 
-    def charge(self, reply: Json) -> Charge:
+    def charge(self, prompt: Prompt, reply: Json) -> Charge:
         usage = reply["usage"]
         factor = TIER_FACTORS["fast"] if usage.get("speed") == "fast" else Decimal(1)
         return Charge(
@@ -157,6 +160,18 @@ class Messages:
         return Event("error", error)
 
 
+class CloudMessages(Messages):
+    """Claude at a cloud provider, which takes the model from the path and the API's version from the body."""
+
+    def read(self, request: Request) -> Prompt:
+        if "anthropic_version" not in request.body:
+            raise Rejected("anthropic_version: Field required")
+        return super().read(request)
+
+    def input_tokens(self, body: Json, data: bytes) -> int:
+        return count_tokens(encode([body.get(name) for name in ("system", "tools", "messages")]))
+
+
 _STREAMED: dict[str, tuple[str, str, Json]] = {
     "thinking": ("thinking_delta", "thinking", {"thinking": "", "signature": ""}),
     "text": ("text_delta", "text", {"text": ""}),
@@ -185,12 +200,7 @@ def _block(part: Part, prefix: Prefix) -> Json:
         return {"type": "thinking", "thinking": part.text, "signature": prefix.sign(part.text)}
     if part.kind == "text":
         return {"type": "text", "text": part.text}
-    # Outside a stream `input` is always an object, so a call that was cut short looks whole.
-    arguments = None
-    with suppress(ValueError):
-        arguments = from_json(part.text, allow_partial=part.cut)
-    parsed = arguments if isinstance(arguments, dict) else {}
-    return {"type": "tool_use", "id": new_id("toolu_"), "name": part.name, "input": parsed}
+    return {"type": "tool_use", "id": new_id("toolu_"), "name": part.name, "input": part.arguments}
 
 
 def _usage(body: Json, answer: Answer, tokens: Tokens) -> Json:

@@ -1,10 +1,19 @@
-"""OpenAI Chat Completions."""
+"""OpenAI Chat Completions, and the dialects of it that Groq and Mistral speak."""
 
 import time
 from collections.abc import Iterator
 
 from runcap.testing._answer import Answer
-from runcap.testing._api import Event, Prompt, Rejected, new_id, parse_arguments, read_cap, text_of
+from runcap.testing._api import (
+    Event,
+    Prompt,
+    Rejected,
+    new_id,
+    parse_arguments,
+    read_cap,
+    reject_fields,
+    text_of,
+)
 from runcap.testing._openai import OpenAIApi, cache_chain, last_user_text, read_charge, served_tier
 from runcap.testing._rates import Charge, Tokens
 from runcap.testing._record import Json, Request, ToolResult
@@ -15,7 +24,8 @@ class Chat(OpenAIApi):
     opening_events = 1
 
     def read(self, request: Request) -> Prompt:
-        body, history = request.body, request.body["messages"]
+        body: Json = request.body | {"model": request.model}
+        history = body["messages"]
         new_cap, old_cap = read_cap(body, "max_completion_tokens", 1), read_cap(body, "max_tokens", 1)
         if new_cap and old_cap:
             raise Rejected("Setting 'max_tokens' and 'max_completion_tokens' together is not supported.")
@@ -31,9 +41,6 @@ class Chat(OpenAIApi):
         request.tools_forbidden = body.get("tool_choice") == "none"
         request.last_user_text = last_user_text(history)
         return Prompt(body, cache_chain(body, history), history, notes={"n": read_cap(body, "n", 1) or 1})
-
-    def count(self, body: Json, tokens: int) -> int:
-        raise Rejected("Chat Completions has no counting endpoint.", 404)
 
     def reply(self, prompt: Prompt, answer: Answer, tokens: Tokens) -> Json:
         count = prompt.notes["n"]
@@ -56,7 +63,7 @@ class Chat(OpenAIApi):
             },
         }
 
-    def charge(self, reply: Json) -> Charge:
+    def charge(self, prompt: Prompt, reply: Json) -> Charge:
         return read_charge(reply, "prompt_tokens", "completion_tokens")
 
     def events(self, prompt: Prompt, answer: Answer, reply: Json) -> Iterator[Event]:
@@ -82,14 +89,35 @@ class Chat(OpenAIApi):
                 for piece in answer.pieces(call["function"]["arguments"]):
                     more = {"index": position, "function": {"arguments": piece}}
                     yield event(index, {"tool_calls": [more]}, content=True)
+        if "usage" in reply:
+            chunk |= self._closing_fields(reply["usage"])
         for choice in reply["choices"]:
             yield event(choice["index"], {}, choice["finish_reason"])
         if wants_usage:
             yield Event(None, chunk | {"choices": [], "usage": reply["usage"]})
         yield Event(None, "[DONE]")
 
-    def error_event(self, error: Json) -> Event:
-        return Event(None, error)
+    def _closing_fields(self, usage: Json) -> Json:
+        """What a host adds to the chunk that finishes a choice."""
+        return {}
+
+
+class GroqChat(Chat):
+    """Groq reports a stream's usage unasked, under a name of its own."""
+
+    def _closing_fields(self, usage: Json) -> Json:
+        return {"x_groq": {"id": new_id("req_"), "usage": usage}}
+
+
+class MistralChat(Chat):
+    """Mistral reports a stream's usage unasked, and refuses fields that it does not know."""
+
+    def read(self, request: Request) -> Prompt:
+        reject_fields(request.body, "stream_options max_completion_tokens", 422)
+        return super().read(request)
+
+    def _closing_fields(self, usage: Json) -> Json:
+        return {"usage": usage}
 
 
 def _choice(index: int, answer: Answer) -> Json:
@@ -131,7 +159,7 @@ def _read_results(history: list[Json]) -> list[ToolResult]:
             raise Rejected(f"messages.{index}.tool_calls: empty array.", code="empty_array")
         if message.get("content") is None and not calls and not message.get("refusal"):
             raise Rejected(f"messages.{index}.content: expected a string, got null.")
-        due = {call["id"]: call[call["type"]] for call in calls or ()}
+        due = {call["id"]: call[call.get("type", "function")] for call in calls or ()}
     _require_answered(due)
     return results
 

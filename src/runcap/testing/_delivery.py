@@ -71,7 +71,9 @@ class Delivery:
 
     async def error(self, api: Api, status: int, code: str | None, message: str) -> None:
         self._request.error = message
-        await self.whole(api.error(status, code, message), status)
+        error = api.error(status, code, message)
+        self.response.headers.update(api.headers(error))
+        await self.whole(error, status)
 
     async def fail(self, api: Api, fault: Fault) -> None:
         self.response.headers.update(fault.headers)
@@ -82,6 +84,7 @@ class Delivery:
         self, api: Api, reply: Json, events: Iterator[Event] | None, fault: Fault | None, pace: Pace
     ) -> None:
         if events is None and fault is None:
+            self.response.headers.update(api.headers(reply))
             return await self.whole(reply)
         kind = fault.kind if fault else None
         if kind == "timeout":
@@ -89,7 +92,7 @@ class Delivery:
         if kind == "drop":
             return self._hang_up()
         body = _divide(api, reply, events, fault)
-        await self._begin("application/json" if events is None else "text/event-stream")
+        await self._begin("application/json" if events is None else api.stream_type)
         await self._write(body.before, pace)
         if kind == "cut":
             return self._hang_up()
@@ -144,8 +147,9 @@ def _divide(api: Api, reply: Json, events: Iterator[Event] | None, fault: Fault 
         listed = list(events)
         ends = [split, *(index + 1 for index, event in enumerate(listed) if event.content)]
         split, events = ends[int((len(ends) - 1) * at)], iter(listed)
-    encoded = (_Piece(event.encode(), event.content) for event in events)
-    return _Body(list(islice(encoded, split)), encoded, api.keepalive, api.error_event(error).encode())
+    encoded = (_Piece(api.encode(event), event.content) for event in events)
+    failure = api.encode(api.error_event(error)) if error else b""
+    return _Body(list(islice(encoded, split)), encoded, api.keepalive, failure)
 
 
 async def _until_the_client_leaves() -> None:

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from runcap.testing._api import text_of
+from runcap.testing._api import Api, text_of
 from runcap.testing._cache import Chain
 from runcap.testing._rates import TIER_FACTORS, Charge, Tokens
 from runcap.testing._record import Json
@@ -11,7 +11,7 @@ from runcap.testing._script import NO_MONEY
 _DEFAULT_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
-class OpenAIApi:
+class OpenAIApi(Api):
     keepalive = b": keep-alive\n\n"
 
     def error(self, status: int, code: str | None, message: str) -> Json:

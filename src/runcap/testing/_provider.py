@@ -16,9 +16,45 @@ if TYPE_CHECKING:
     from anthropic import Anthropic, AsyncAnthropic
     from openai import AsyncOpenAI, OpenAI
 
+_URL_VARIABLES = (
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_AWS_BASE_URL",
+    "ANTHROPIC_BEDROCK_BASE_URL",
+    "ANTHROPIC_BEDROCK_MANTLE_BASE_URL",
+    "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+    "AZURE_OPENAI_ENDPOINT",
+    "GOOGLE_GEMINI_BASE_URL",
+    "GOOGLE_VERTEX_BASE_URL",
+    "GROQ_BASE_URL",
+)
+_V1_URL_VARIABLES = ("OPENAI_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL", "AWS_BEDROCK_BASE_URL")
+_KEY_VARIABLES = (
+    "ANTHROPIC_API_KEY",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AZURE_OPENAI_API_KEY",
+    "GEMINI_API_KEY",
+    "GOOGLE_API_KEY",
+    "GROQ_API_KEY",
+    "MISTRAL_API_KEY",
+    "OPENAI_API_KEY",
+)
+_OTHER_VARIABLES = {
+    "ANTHROPIC_AWS_WORKSPACE_ID": "fake-workspace",
+    "ANTHROPIC_VERTEX_PROJECT_ID": "fake-project",
+    "CLOUD_ML_REGION": "global",
+    "AWS_REGION": "us-east-1",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "OPENAI_API_VERSION": "2024-10-21",
+    # With Azure's variables set too, openai's module-level client has to be told which it is for.
+    "OPENAI_API_TYPE": "openai",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+}
+
 
 class FakeProvider:
-    """A scripted stand-in for Anthropic and OpenAI on loopback, which keeps its own bill.
+    """A scripted stand-in for the model providers on loopback, which keeps its own bill.
 
     `script` is one item, a list of them (played in order, the last repeating) or a function of the
     `Request`. `prices` maps a model to its input and output price in USD per million tokens.
@@ -93,24 +129,19 @@ class FakeProvider:
 
     @property
     def url(self) -> str:
-        """Anthropic's base URL. OpenAI's is this plus `/v1`."""
+        """The base URL for most SDKs. OpenAI's is this plus `/v1`."""
         if self._url is None:
             raise UsageError("The fake provider has not started. Write `with FakeProvider(...) as fake:`.")
         return self._url
 
     @property
     def env(self) -> dict[str, str]:
-        """Variables that point a child process's SDKs here."""
+        """Variables that point a child process's SDKs here, with dummy keys and no look-up of real ones."""
         return {
-            "ANTHROPIC_BASE_URL": self.url,
-            "ANTHROPIC_API_KEY": KEY,
-            "OPENAI_BASE_URL": f"{self.url}/v1",
-            "OPENAI_API_KEY": KEY,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": KEY,
-            "AWS_REGION": "us-east-1",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
+            **dict.fromkeys(_URL_VARIABLES, self.url),
+            **dict.fromkeys(_V1_URL_VARIABLES, f"{self.url}/v1"),
+            **dict.fromkeys(_KEY_VARIABLES, KEY),
+            **_OTHER_VARIABLES,
         }
 
     @property

@@ -6,6 +6,7 @@ Written by hand, and sharing no code with runcap's pricing, so that its bill is 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 
 from runcap import UsageError
@@ -41,6 +42,9 @@ class Charge:
     factor: Decimal = Decimal(1)
     web_searches: int = 0
     router_usd: float | None = None
+    search_usd: Decimal = WEB_SEARCH_USD
+    regional: bool = False
+    """It was served by one of Vertex's regional endpoints."""
 
 
 @dataclass(frozen=True)
@@ -74,14 +78,28 @@ _LIST_PRICES = {
     "gpt-6.3-astra": _listed("8 40 0.40 10 16", _GPT_LONG),
     "gpt-6.1-sol": _listed("2 10 0.10 2.5 5", _GPT_LONG),
     "gpt-6-luna": _listed("0.10 0.50 0.01 0.125 0.25", _GPT_LONG),
+    "gemini-4-argon": _listed("4 20 0.20 4 4"),
+    "gemini-4-hydrogen": _listed("1.5 7.5 0.075 1.5 1.5"),
+    "gemini-3.8-flash": _listed(
+        "0.75 3.75 0.075 0.75 0.75" if datetime.now(UTC).year < 2027 else "1.5 7.5 0.15 1.5 1.5"
+    ),
+    "gemini-embedding-001": _listed("0.15 0 0.15 0.15 0.15"),
+    "amazon.nova-pro-v1:0": _listed("0.8 3.2 0.2 0.8 0.8"),
+    "openai/gpt-oss-120b": _listed("0.33 0.71 0.17 0.33 0.33"),
+    "mistral-large-2512": _listed("0.5 1.5 0.05 0.5 0.5"),
 }
 _ANY_OTHER = _listed("3 15 3 3 3")
-_SNAPSHOT_DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
+_SNAPSHOT_DATE = re.compile(r"[-@]\d{4}-?\d\d-?\d\d$")
+_BEDROCK_ID = re.compile(r"(?:arn:.*/)?(?:([a-z-]+)\.)?(?:anthropic\.(.+?)(?:-v\d+(?::\d+)?)?|(amazon\..+))")
+_REGIONAL_FACTOR = Decimal("1.1")
+_CLAUDE_ON_BEDROCK_FACTORS = {"global": Decimal(1), "us-gov": Decimal("1.2")}
+"""By the prefix of the model's id. Any other prefix, or none, is regional."""
 
 
 class PriceList:
     def __init__(self, prices: Prices) -> None:
-        self._rates = _LIST_PRICES | {model: _flat(model, pair) for model, pair in prices.items()}
+        self._own = {model: _flat(model, pair) for model, pair in prices.items()}
+        self._rates = _LIST_PRICES | self._own
 
     @property
     def models(self) -> list[str]:
@@ -90,11 +108,26 @@ class PriceList:
     def usd(self, charge: Charge) -> Decimal:
         if charge.router_usd is not None:
             return Decimal(str(charge.router_usd))
-        tokens_usd = sum(self._tokens_usd(call.model or charge.model, call) for call in charge.calls)
-        return tokens_usd * charge.factor + charge.web_searches * WEB_SEARCH_USD
+        tokens_usd = sum(
+            self._tokens_usd(call.model or charge.model, call, charge.regional) for call in charge.calls
+        )
+        return tokens_usd * charge.factor + charge.web_searches * charge.search_usd
 
-    def _tokens_usd(self, model: str, tokens: Tokens) -> Decimal:
-        rate = self._rates.get(model) or self._rates.get(_SNAPSHOT_DATE.sub("", model), _ANY_OTHER)
+    def _rate(self, model: str, regional: bool) -> tuple[_Rate, Decimal]:
+        """The model's rate, and the factor for its region, which applies only to list prices."""
+        factor = _REGIONAL_FACTOR if regional else Decimal(1)
+        if model not in self._rates and (bedrock := _BEDROCK_ID.fullmatch(model)):
+            prefix, claude, other = bedrock.groups()
+            model = claude or other
+            factor = _CLAUDE_ON_BEDROCK_FACTORS.get(prefix, _REGIONAL_FACTOR) if claude else factor
+        if model not in self._rates:
+            model = _SNAPSHOT_DATE.sub("", model)
+        if model in self._own or model not in self._rates:
+            return self._own.get(model, _ANY_OTHER), Decimal(1)
+        return self._rates[model], factor
+
+    def _tokens_usd(self, model: str, tokens: Tokens, regional: bool) -> Decimal:
+        rate, factor = self._rate(model, regional)
         for_input = (
             (tokens.input - tokens.cache_read - tokens.cache_write) * rate.input
             + tokens.cache_read * rate.cache_read
@@ -105,7 +138,7 @@ class PriceList:
         if rate.long_context and tokens.input > rate.long_context[0]:
             for_input *= rate.long_context[1]
             for_output *= rate.long_context[2]
-        return (for_input + for_output) / 1_000_000
+        return (for_input + for_output) * factor / 1_000_000
 
 
 def _flat(model: str, pair: tuple[object, object]) -> _Rate:

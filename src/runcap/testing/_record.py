@@ -16,7 +16,7 @@ class ToolResult:
     """Parsed, or the raw string if that was not JSON."""
     text: str
     is_error: bool = False
-    """Only Anthropic's API has this flag."""
+    """OpenAI's APIs have no such flag."""
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Request:
     """Of the body, in bytes."""
     body: Json = field(default_factory=dict, repr=False)
     api: str | None = None
-    """`anthropic-messages`, `openai-responses`, `openai-chat`, `openai-embeddings`; None if it is free."""
+    """Such as `anthropic-messages`, `openai-chat`, `gemini` or `bedrock-converse`; None if it is free."""
     model: str | None = None
     stream: bool = False
     output_cap: int | None = None

@@ -55,7 +55,7 @@ class Responses(OpenAIApi):
         self._items: dict[str, Json] = {}
 
     def read(self, request: Request) -> Prompt:
-        body = request.body
+        body = request.body | {"model": request.model}
         request.output_cap = read_cap(body, "max_output_tokens", MIN_OUTPUT_CAP)
         history, held_tokens = self._history(body)
         if not history and not body.get("prompt"):
@@ -68,9 +68,12 @@ class Responses(OpenAIApi):
         request.last_user_text = last_user_text(history)
         return Prompt(body, cache_chain(body, history), history, held_tokens, {"tools": tools})
 
-    def count(self, body: Json, tokens: int) -> int:
-        reject_fields(body, _NOT_FOR_COUNTING)
-        return tokens + self._history(body)[1]
+    def count(self, request: Request, data: bytes) -> int:
+        reject_fields(request.body, _NOT_FOR_COUNTING)
+        return super().count(request, data) + self._history(request.body)[1]
+
+    def count_reply(self, tokens: int) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": tokens}
 
     def _history(self, body: Json) -> tuple[list[Json], int]:
         previous, given = body.get("previous_response_id"), body.get("input") or []
@@ -92,10 +95,7 @@ class Responses(OpenAIApi):
         body, response_id = prompt.body, new_id("resp_")
         output = _output(answer, prompt.notes["tools"])
         if body.get("store") is not False:
-            # Each request brings its own instructions and tools, so they are not carried over.
-            head_tokens = prompt.chain.links[1].size // BYTES_PER_TOKEN
-            carried_tokens = max(tokens.input - head_tokens, 0) + tokens.output
-            self._stored[response_id] = (prompt.history + output, carried_tokens)
+            self._stored[response_id] = (prompt.history + output, prompt.carried_tokens(tokens))
             if conversation := _conversation(body):
                 self._stored[conversation] = self._stored[response_id]
             self._items.update((item["id"], item) for item in output)
@@ -114,7 +114,7 @@ class Responses(OpenAIApi):
             "usage": _usage(answer, tokens),
         }
 
-    def charge(self, reply: Json) -> Charge:
+    def charge(self, prompt: Prompt, reply: Json) -> Charge:
         return read_charge(reply, "input_tokens", "output_tokens")
 
     def events(self, prompt: Prompt, answer: Answer, reply: Json) -> Iterator[Event]:

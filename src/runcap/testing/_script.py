@@ -25,7 +25,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
-    """One answer of the model, in terms that fit all three APIs."""
+    """One answer of the model, in terms that fit every API."""
 
     text: str = ""
     _: KW_ONLY

@@ -15,22 +15,20 @@ from dataclasses import replace
 from aiohttp import web
 
 from runcap.testing._answer import endless, fit
-from runcap.testing._anthropic import Messages
-from runcap.testing._api import Api, Prompt, Rejected, merge
+from runcap.testing._api import Api, Rejected, merge
 from runcap.testing._cache import Cache
-from runcap.testing._chat import Chat
 from runcap.testing._delivery import Delivery, Pace
+from runcap.testing._embeddings import embed
 from runcap.testing._rates import Charge, PriceList, Tokens
-from runcap.testing._record import Request
-from runcap.testing._responses import Responses
+from runcap.testing._record import Json, Request
+from runcap.testing._routes import Route, Router
 from runcap.testing._script import Counting, Fault, Gate, Player, Reply, Script, as_reply
-from runcap.testing._side_endpoints import FreeEndpoints, embeddings
+from runcap.testing._side_endpoints import FreeEndpoints
 from runcap.testing._sigv4 import check_signature
 from runcap.testing._tokens import count_tokens
 
 MAX_BODY_BYTES = 200 * 2**20
 POLL_SECONDS = 0.002
-_COUNTING_ROUTES = {"messages/count_tokens": "messages", "responses/input_tokens": "responses"}
 _RUNCAPS_OWN_COUNT = "runcap-count"
 """In the user agent of a count that runcap asks for, as opposed to the program under test."""
 
@@ -57,27 +55,20 @@ class Service:
         self._cache = Cache() if caching else None
         self._gzip = gzip
         self._free = FreeEndpoints(prices.models)
-        self._apis: dict[str, Api] = {
-            "messages": Messages(),
-            "responses": Responses(),
-            "chat/completions": Chat(),
-        }
+        self._router = Router()
         self._gates: dict[int, asyncio.Task[None]] = {}
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         headers = {name.lower(): value for name, value in http.headers.items()}
         request = Request(http.method, http.path_qs, headers, time.monotonic())
         delivery = Delivery(http, request, self._gzip)
-        # Any prefix may come before /v1, as it does behind a gateway.
-        route = http.path.rpartition("/v1/")[2]
-        from_anthropic = "anthropic-version" in headers or route.startswith("messages")
-        api = self._apis.get(route) or self._apis["messages" if from_anthropic else "responses"]
+        route = self._router.find(http.method, http.path, http.query, headers)
         try:
             try:
-                await self._route(http, route, api, request, delivery)
+                await self._serve(http, route, request, delivery)
             except Rejected as rejection:
                 self._record(request)
-                await delivery.error(api, rejection.status, rejection.code, rejection.message)
+                await delivery.error(route.api, rejection.status, rejection.code, rejection.message)
         except ConnectionError:
             self._abandon(request)
         except asyncio.CancelledError:
@@ -85,40 +76,35 @@ class Service:
             raise
         return delivery.response
 
-    async def _route(
-        self, http: web.BaseRequest, route: str, api: Api, request: Request, delivery: Delivery
-    ) -> None:
+    async def _serve(self, http: web.BaseRequest, route: Route, request: Request, delivery: Delivery) -> None:
         data = await _read(http)
         request.size = len(data)
-        check_signature(request, http.raw_path, data)
-        tokens = count_tokens(data)
-        if http.method == "POST" and route in _COUNTING_ROUTES:
-            return await self._count(self._apis[_COUNTING_ROUTES[route]], data, request, delivery)
-        is_paid = http.method == "POST" and (route in self._apis or route == "embeddings")
-        if is_paid:
-            request.api = api.name if route in self._apis else "openai-embeddings"
+        request.api = {"generate": route.api.name, "embed": route.api.embeddings_name}.get(route.action)
+        if route.action == "count":
+            self.counts.append(request)
         with _malformed_is_rejected():
-            if is_paid or (data and http.content_type == "application/json"):
-                self._parse(request, data)
-            if is_paid and not request.model:
-                raise Rejected("model: Field required")
-            if not is_paid:
-                body = self._free.answer(request, route, data)
-            elif route == "embeddings":
-                body = embeddings(request.body, tokens)
-                self._bill(request, Charge(request.body["model"], [Tokens(tokens)]))
+            if route.action != "free" or (data and http.content_type == "application/json"):
+                self._parse(route, request, data)
+        check_signature(request, http.raw_path, data)
+        if request.api and not request.model:
+            raise Rejected("model: Field required")
+        if route.action == "generate":
+            return await self._generate(route, data, request, delivery)
+        if route.action == "count":
+            return await self._count(route.api, data, request, delivery)
+        with _malformed_is_rejected():
+            if route.action == "embed" and request.model:
+                tokens = count_tokens(data)
+                body: Json | bytes = embed(route.endpoint, request.model, request.body, tokens)
+                self._bill(request, Charge(request.model, [Tokens(tokens)]))
             else:
-                prompt = api.read(request)
-        if request.api == api.name:
-            return await self._generate(api, prompt, tokens + prompt.held_tokens, request, delivery)
+                body = self._free.answer(request, route.endpoint, data)
         self._record(request)
         return await delivery.whole(body)
 
     async def _count(self, api: Api, data: bytes, request: Request, delivery: Delivery) -> None:
-        self.counts.append(request)
         with _malformed_is_rejected():
-            self._parse(request, data)
-            tokens = api.count(request.body, count_tokens(data))
+            tokens = api.count(request, data)
         with self._script_errors_are_kept():
             outcome = self.counting(request) if callable(self.counting) else self.counting
             fault, share = (outcome, 1.0) if isinstance(outcome, Fault) else (None, float(outcome))
@@ -129,25 +115,27 @@ class Service:
                 return await delivery.fail(api, fault)
         claimed = self.player.next_input_tokens
         counted = round((tokens if claimed is None else claimed) * share)
-        body = {"object": "response.input_tokens", "input_tokens": counted}
-        return await delivery.reply(api, body, None, fault, Pace())
+        return await delivery.reply(api, api.count_reply(counted), None, fault, Pace())
 
-    def _parse(self, request: Request, data: bytes) -> None:
+    def _parse(self, route: Route, request: Request, data: bytes) -> None:
         body = json.loads(data)
-        model = body.get("model")
-        request.body, request.stream = body, bool(body.get("stream"))
+        model = route.model or body.get("model")
+        request.body = body
+        request.stream = bool(body.get("stream")) if route.stream is None else route.stream
         request.model = model if isinstance(model, str) else None
         # A conversation repeats itself in every request. Sharing the repeats keeps the records small.
         earlier = self.requests[-1].body if self.requests else {}
-        for name in ("messages", "input"):
+        for name in ("messages", "input", "contents"):
             if isinstance(body.get(name), list) and isinstance(earlier.get(name), list):
                 for index, (old, new) in enumerate(zip(earlier[name], body[name], strict=False)):
                     if old == new:
                         body[name][index] = old
 
-    async def _generate(
-        self, api: Api, prompt: Prompt, total: int, request: Request, delivery: Delivery
-    ) -> None:
+    async def _generate(self, route: Route, data: bytes, request: Request, delivery: Delivery) -> None:
+        api = route.api
+        with _malformed_is_rejected():
+            prompt = api.read(request)
+            total = api.input_tokens(request.body, data) + prompt.held_tokens
         with self._script_errors_are_kept():
             item = self.player.play(request)
             item = await item if inspect.isawaitable(item) else item
@@ -167,10 +155,10 @@ class Service:
                 else (Tokens(total), [])
             )
             reply = api.reply(prompt, answer, replace(tokens, output=answer.output_tokens))
-            reply = merge(merge(reply, scripted.extra), {"usage": scripted.usage})
-            charge = api.charge(reply)
+            reply = merge(merge(reply, scripted.extra), {api.usage_field: scripted.usage})
+            charge = replace(api.charge(prompt, reply), regional=route.regional)
             if not scripted.report_usage:
-                del reply["usage"]
+                del reply[api.usage_field]
             self._bill(request, charge)
         self._record(request)
         rate = self._tokens_per_second if request.stream else None
@@ -252,5 +240,5 @@ def _malformed_is_rejected() -> Iterator[None]:
         yield
     except KeyError as error:
         raise Rejected(f"{error.args[0]}: Field required") from error
-    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, RecursionError, TypeError, ValueError) as error:
         raise Rejected(f"The request body is malformed: {error}") from error

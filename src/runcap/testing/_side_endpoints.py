@@ -1,19 +1,14 @@
-"""The endpoints that no script drives: models, files and embeddings."""
+"""The endpoints that cost nothing: models, files and conversations."""
 
-import base64
-import random
-import struct
 import time
 from email.parser import BytesParser
 from email.policy import HTTP
 
 from runcap.testing._answer import MAX_OUTPUT_TOKENS
 from runcap.testing._api import Rejected, new_id
-from runcap.testing._cache import encode
 from runcap.testing._record import Json, Request
 
 _DATE = "2026-01-01T00:00:00Z"
-_DIMENSIONS = 8
 
 
 class FreeEndpoints:
@@ -61,22 +56,6 @@ class FreeEndpoints:
             "purpose": "user_data",
             "status": "processed",
         }
-
-
-def embeddings(body: Json, tokens: int) -> Json:
-    """The same input always gets the same vector."""
-    given = body["input"]
-    if not given:
-        raise Rejected("'input' must not be empty.")
-    data = []
-    for index, item in enumerate([given] if isinstance(given, str) or isinstance(given[0], int) else given):
-        seeded = random.Random(encode(item))
-        vector = [seeded.uniform(-1, 1) for _ in range(body.get("dimensions") or _DIMENSIONS)]
-        packed = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-        embedding = packed if body.get("encoding_format") == "base64" else vector
-        data.append({"object": "embedding", "index": index, "embedding": embedding})
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "data": data, "model": body["model"], "usage": usage}
 
 
 def _upload(request: Request, data: bytes) -> tuple[str, bytes]:
