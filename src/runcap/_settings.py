@@ -30,6 +30,7 @@ from pydantic import (
 
 from runcap._budget import MAX_COUNT
 from runcap._errors import UsageError
+from runcap._hosts import HOSTS
 from runcap._money import parse_usd, to_nanos
 from runcap._text import printable
 
@@ -76,6 +77,20 @@ def _date(value: object) -> date:
 Per = Literal["hour", "day", "week", "month"]
 Stamp = tuple[Path, int, int, int]
 """A file's path, size, time and inode, which together change with every edit."""
+
+
+def _host_row(name: str) -> str:
+    if name not in HOSTS:
+        raise ValueError(f"it must be one of {', '.join(HOSTS)}")
+    return name
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.:-]+", name):
+        raise ValueError('name a host, with or without its port, like "llm.corp.example" or "localhost:4000"')
+    return name.lower()
+
+
 Usd = Annotated[Decimal, BeforeValidator(lambda value: parse_usd(value, "it"))]
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 Positive = Annotated[int, Field(strict=True, gt=0, le=MAX_COUNT)]
@@ -139,12 +154,28 @@ class Limit(_Table):
 
 
 class Price(_Table):
-    """USD per million tokens."""
+    """USD per million tokens, or the model whose prices apply."""
 
-    input: Usd
-    output: Usd
+    input: Usd | None
+    output: Usd | None
     cache_read: Usd | None = None
     cache_write: Usd | None = None
+    like: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _like_replaces_rates(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and "like" in given):
+            return given
+        if any(given.get(name) is not None for name in cls.model_fields.keys() - {"like"}):
+            raise ValueError("a price has either like or its own rates, not both")
+        return given | {"input": None, "output": None}
+
+
+class HostAlias(_Table):
+    """A proxy in front of a provider, which takes that provider's row in the table of hosts."""
+
+    like: Annotated[str, AfterValidator(_host_row)]
 
 
 class GateSettings(_Table):
@@ -208,6 +239,7 @@ class Settings(_Table):
     """Runs that give one of these labels different values belong to different tenants."""
     limits: tuple[Limit, ...] = ()
     prices: dict[str, Price] = {}
+    hosts: dict[Annotated[str, AfterValidator(_host_name)], HostAlias] = {}
     gate: GateSettings = Field(default_factory=GateSettings)
     retries: RetrySettings = Field(default_factory=RetrySettings)
     breaker: BreakerSettings = Field(default_factory=BreakerSettings)
@@ -376,14 +408,18 @@ def _choose(table: str, users: dict[str, Any], projects: dict[str, Any]) -> dict
     by_name = {name.lower(): value for name, value in users.items()}  # as models are matched
     chosen = dict(projects)
     for key, value in projects.items():
-        rule = _dearer if table == "prices" else _STRICTER.get((table, key))
-        if rule and key.lower() in by_name:
+        rule = {"prices": _dearer, "hosts": _users}.get(table) or _STRICTER.get((table, key))
+        if table == "hosts" and (whole_host := by_name.get(key.rpartition(":")[0])) and key not in by_name:
+            chosen[key] = whole_host
+        elif rule and key.lower() in by_name:
             chosen[key] = rule(users.get(key, by_name[key.lower()]), value)
     return chosen
 
 
 def _dearer(users: dict[str, Decimal], projects: dict[str, Decimal]) -> dict[str, Decimal]:
     """A cache rate that the user left out follows from the input rate, and stays so."""
+    if "like" in users or "like" in projects:
+        return users
     return {name: max(rate, projects.get(name, rate)) for name, rate in users.items()}
 
 
@@ -447,12 +483,14 @@ def _advice(table: str | None, name: str, value: object) -> str:
     known = list((_table_of(table) if table else Settings).model_fields)
     if table == "prices" and isinstance(value, dict):
         return 'A model\'s name needs quotes if it has a dot, as in [prices."gpt-6.1-sol"].'
+    if table == "hosts" and isinstance(value, dict):
+        return 'A host\'s name needs quotes, as in [hosts."llm.corp.example"].'
     if table and name in _ABOVE_HEADINGS:
         return f"Move {name} to the top of the file, above the first heading."
     homes = [home for home in Settings.model_fields if home not in (table, *_ABOVE_HEADINGS)]
     if name not in known and (home := next((h for h in homes if name in _table_of(h).model_fields), None)):
-        heading = {"limits": "[[limits]]", "prices": '[prices."MODEL"]'}.get(home, f"[{home}]")
-        return f"It belongs under {heading}."
+        heading = {"limits": "[[limits]]", "prices": '[prices."MODEL"]', "hosts": '[hosts."NAME"]'}
+        return f"It belongs under {heading.get(home, f'[{home}]')}."
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"The settings there are: {', '.join(known)}."
 

@@ -87,8 +87,8 @@ def test_work_on_the_providers_side_is_charged(provider, usage, stream):
         ({"tool_usage": {"web_search": {"num_requests": 4}}}, "0.04"),
         ({"output": [{"type": "web_search_call"}, {"type": "web_search_call"}]}, "0.02"),
         ({"output": [{"type": "file_search_call"}]}, "0.0025"),
-        ({"tool_usage": {"image_gen": {"input_tokens": 100, "output_tokens": 1000}}}, "0.041"),
-        ({"output": [{"type": "image_generation_call"}]}, "0.252"),
+        ({"tool_usage": {"image_gen": {"input_tokens": 100, "output_tokens": 1000}}}, "0.0308"),
+        ({"output": [{"type": "image_generation_call"}]}, "0.189"),
     ],
 )
 def test_openais_hosted_tools_add_their_fees(fields, fee):

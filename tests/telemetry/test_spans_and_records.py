@@ -76,7 +76,11 @@ def test_spans_and_metrics_match_the_bill_and_the_conventions(otel, provider, ap
     assert last.attributes["gen_ai.usage.input_tokens"] == provider.requests[1].input_tokens
     assert last.attributes["gen_ai.usage.output_tokens"] == 50
     used = {name for span in otel.spans() for name in span.attributes if name.startswith("gen_ai.")}
-    assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+    # The conventions have renamed cache writes, and their Python package has only the earlier name.
+    renamed = {"gen_ai.usage.cache_write.input_tokens"}
+    assert (
+        renamed < used <= renamed | {one for one in vars(gen_ai_attributes).values() if isinstance(one, str)}
+    )
     assert "secret" not in "".join(span.to_json() for span in otel.spans())
 
     tokens = points[gen_ai_metrics.GEN_AI_CLIENT_TOKEN_USAGE]

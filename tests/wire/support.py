@@ -6,6 +6,8 @@ import json
 import httpx2
 
 import runcap
+from runcap._settings import Settings
+from runcap.wire import route
 
 CLAUDE, GPT = "claude-opus-5-5", "gpt-6.1-sol"
 MESSAGES, RESPONSES, CHAT = "/v1/messages", "/v1/responses", "/v1/chat/completions"
@@ -24,6 +26,10 @@ def body_for(path, messages=HI, cap=1000, **fields):
     }[path]
     body = {"model": CLAUDE if path == MESSAGES else GPT, history: messages}
     return body | ({} if cap is None else {limit: cap}) | fields
+
+
+def endpoint_at(path, host="host", method="POST", headers=None):
+    return route(method, host, 443, path, headers or {}, Settings())
 
 
 def create(provider, path, messages=HI, cap=1000, **fields):
@@ -58,6 +64,7 @@ class Canned:
     """A guarded client whose transport gives the replies that it is handed, and opens no connection."""
 
     def __init__(self, host="provider.test"):
+        self.headers = {}
         self.url = f"https://{host}:{next(_ports)}"
         self.sent = None
         self.received = None
@@ -74,7 +81,9 @@ class Canned:
             return httpx2.Response(status, json=reply or reply_for(path))
 
         with httpx2.Client(transport=httpx2.MockTransport(answer), trust_env=False) as client:
-            self.received = runcap.guard(client).post(self.url + path, json=body).content
+            self.received = (
+                runcap.guard(client).post(self.url + path, json=body, headers=self.headers).content
+            )
         return run.calls[-1]
 
     def once(self, path, body, reply=None, status=200, usd=1000):

@@ -5,12 +5,23 @@ import random
 
 import pytest
 from anthropic import beta_tool
-from wire.support import CHAT, CLAUDE, MESSAGES, PATHS, RESPONSES, Canned, body_for, create, reply_for
+from wire.support import (
+    CHAT,
+    CLAUDE,
+    MESSAGES,
+    PATHS,
+    RESPONSES,
+    Canned,
+    body_for,
+    create,
+    endpoint_at,
+    reply_for,
+)
 
 import runcap
 from runcap import wire
 from runcap.testing import Reply, ToolCall
-from runcap.wire import Api, Conversations, Usage
+from runcap.wire import Conversations, Usage
 
 BRIEF = [{"role": "user", "content": "A long brief. " * 10_000}]
 MORE = [{"role": "assistant", "content": "Hello."}, {"role": "user", "content": "Go on."}]
@@ -175,8 +186,8 @@ def test_parsing_only_the_appended_bytes_agrees_with_parsing_all(seed):
     for number, raw in enumerate(random_bodies(rng)):
         # An escape in the history's key leaves the JSON as it is, and makes it be parsed whole.
         at = raw.index(b'"messages"')
-        quick = fast.read(Api.ANTHROPIC, raw, "host", MESSAGES)
-        whole = slow.read(Api.ANTHROPIC, raw[:at] + b'"\\u006dessages"' + raw[at + 10 :], "host", MESSAGES)
+        quick = fast.read(endpoint_at(MESSAGES), raw)
+        whole = slow.read(endpoint_at(MESSAGES), raw[:at] + b'"\\u006dessages"' + raw[at + 10 :])
         skips += bool(quick.parsed.skipped)
         assert not whole.parsed.skipped
         for name in ("input_tokens", "unbounded", "steps", "cache", "output_cap"):

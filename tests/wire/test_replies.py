@@ -6,11 +6,22 @@ from itertools import pairwise
 
 import httpx2
 import pytest
-from wire.support import CHAT, HI, MESSAGES, PATHS, RESPONSES, Canned, body_for, create, reply_for, sse
+from wire.support import (
+    CHAT,
+    MESSAGES,
+    PATHS,
+    RESPONSES,
+    Canned,
+    body_for,
+    create,
+    endpoint_at,
+    reply_for,
+    sse,
+)
 
 import runcap
 from runcap.testing import Fault, Reply, ToolCall
-from runcap.wire import Conversations, Meter, Prompt, ToolAnswer, ToolSpec, dialect, route
+from runcap.wire import Conversations, Meter
 
 RICH = Reply("Größe: 日本語 🙂\n\ndata: [DONE]", thinking="Hm.", tool_calls=[ToolCall("read", {"q": "é"})])
 TEXT = {"choices": [{"index": 0, "delta": {"content": "Hello."}}]}
@@ -20,8 +31,10 @@ USAGE = {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 5}}
 
 def metered(path, body, chunks, status=200):
     """The reply as runcap reads it, and the bytes that the caller gets."""
-    request = Conversations().read(route("POST", path), json.dumps(body).encode(), "host", path)
-    meter = Meter(request, status, "text/event-stream" if body.get("stream") else "application/json")
+    request = Conversations().read(endpoint_at(path), json.dumps(body).encode())
+    meter = Meter(
+        request, status, {"content-type": "text/event-stream" if body.get("stream") else "application/json"}
+    )
     passed = b"".join(map(meter.feed, chunks))
     return meter.reply(), passed + meter.rest()
 
@@ -217,34 +230,6 @@ def test_a_reply_of_the_wrong_shape_reaches_the_caller_and_is_settled(provider, 
         call = host.once(path, body, reply)
         assert call.outcome != "pending" and call.usd > 0
         assert host.received == reply[0] if stream else json.loads(host.received) == reply
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("arguments", [{"q": "é"}, '{"q": broken'])
-def test_the_history_that_a_dialect_writes_is_accepted_to_the_closing_call(provider, path, stream, arguments):
-    speech, history = dialect(route("POST", path)), list(HI)
-    provider.script = Reply(thinking="Hm.", tool_calls=[ToolCall("read", arguments)] * 2)
-    for closing in (False, False, True):
-        body = speech.request(
-            Prompt(
-                model=body_for(path)["model"],
-                system="Be brief.",
-                tools=[ToolSpec("read", "Read a page.", {"type": "object"})],
-                history=history,
-                output_schema=None,
-                stream=stream,
-                closing=closing,
-                host="host",
-                extra={},
-            )
-        )
-        reply, _ = metered(path, body, [fetched(provider, path, body).content])
-        assert reply.ending == ("done" if closing else "tools"), reply.error
-        history = history + speech.assistant(reply)
-        assert [call.id for call in speech.open_calls(history)] == [call.id for call in reply.tool_calls]
-        history += speech.results([ToolAnswer(call, "") for call in reply.tool_calls])
-    assert len(speech.steps(history)) == 4 and not speech.open_calls(history)
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -5,10 +5,21 @@ import struct
 
 import httpx2
 import pytest
-from wire.support import CHAT, HI, MESSAGES, PATHS, RESPONSES, Canned, body_for, create, reply_for
+from wire.support import (
+    CHAT,
+    HI,
+    MESSAGES,
+    PATHS,
+    RESPONSES,
+    Canned,
+    body_for,
+    create,
+    endpoint_at,
+    reply_for,
+)
 
 import runcap
-from runcap.wire import Api, Unmetered, route
+from runcap.wire import Unmetered
 
 CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -35,7 +46,7 @@ def chat_image(url):
 def test_lowering_the_cap_changes_nothing_else(path):
     host = Canned()
     asked = body_for(
-        path, [{"role": "user", "content": 'é 日本 "max_tokens": 9'}], 100_000, future={"a": [1.5]}
+        path, [{"role": "user", "content": 'é 日本 "max_tokens": 9'}], 100_000, metadata={"a": [1.5]}
     )
     call = host.once(path, asked, usd="0.10")
     ((key, cap),) = caps_in(host.sent).items()
@@ -180,9 +191,9 @@ def test_a_background_response_is_refused_by_name(provider):
 @pytest.mark.parametrize(
     ("request_line", "found"),
     [
-        ("POST /proxy/v1/messages?beta=true", Api.ANTHROPIC),
-        ("POST /openai/deployments/mine/chat/completions", Api.CHAT),
-        ("POST /v1/responses/compact", Api.RESPONSES),
+        ("POST /proxy/v1/messages?beta=true", "anthropic-messages"),
+        ("POST /openai/deployments/mine/chat/completions", "openai-chat"),
+        ("POST /v1/responses/compact", "openai-responses"),
         ("POST /v1/messages/count_tokens", None),
         ("POST /v1/responses/input_tokens", None),
         ("POST /v1/files", None),
@@ -190,8 +201,18 @@ def test_a_background_response_is_refused_by_name(provider):
         ("POST /v1/messages/batches", Unmetered("batches")),
         ("POST /v1/audio/speech", Unmetered("audio")),
         ("POST /v1/vector_stores/vs_1/files", Unmetered("vector-stores")),
-        ("POST /v1/teleport", Unmetered("/v1/teleport")),
+        ("POST /v1/teleport", Unmetered("teleport")),
+        ("POST /messages", "anthropic-messages"),
+        ("POST /v1/threads/thread_1/messages", Unmetered("assistants")),
+        ("POST /v1/deployments/depl_011CZ/run", Unmetered("deployments")),
+        ("POST /v1/chat/completions/chatcmpl-1", None),
+        ("POST /v1/organization/projects/proj_1/users/user_1", None),
+        ("POST /v1/organizations/workspaces/wrkspc_1", None),
+        ("POST /v1/vaults/vlt_1/credentials", None),
+        ("POST /v1/sessions/sesn_1/archive", None),
     ],
 )
 def test_an_endpoint_is_metered_free_or_named(request_line, found):
-    assert route(*request_line.split()) == found
+    method, path = request_line.split()
+    routed = endpoint_at(path, method=method)
+    assert (routed.protocol.name if isinstance(found, str) else routed) == found

@@ -135,9 +135,12 @@ def _check_prices(settings: Settings, models: list[str], found: _Findings) -> No
         with found.noting_problems():
             found.prices.append(asdict(Pricer(settings).describe(model)))
     for model, price in settings.prices.items():
+        if price.like:
+            with found.noting_problems():
+                Pricer(settings).describe(model)
         with contextlib.suppress(Stopped):
-            listed = Pricer(Settings()).describe(model)
-            if price.input < listed.input or price.output < listed.output:
+            own, listed = Pricer(settings).describe(model), Pricer(Settings()).describe(model)
+            if own.input < listed.input or own.output < listed.output:
                 found.notes.append(
                     f"Your price for {model} is below its list price of {_rates(asdict(listed))}."
                     " Limits are counted at yours."

@@ -4,10 +4,9 @@ from runcap.gate._admit import (
     WEBSOCKET,
     AgentCall,
     CountedRequest,
-    Target,
     admit,
     check_unmetered,
-    metered_api,
+    metered_endpoint,
 )
 from runcap.gate._attempt import Attempt, AttemptResult
 from runcap.gate._closing import CLOSABLE, CLOSING_OUTPUT_TOKENS
@@ -21,9 +20,8 @@ __all__ = [
     "Attempt",
     "AttemptResult",
     "CountedRequest",
-    "Target",
     "admit",
     "check_unmetered",
     "looping",
-    "metered_api",
+    "metered_endpoint",
 ]

@@ -1,5 +1,6 @@
 """The way in: from an HTTP request to an attempt whose cost is held."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -19,20 +20,13 @@ from runcap.gate._loops import loop_evidence
 from runcap.pricing import Pricer, Quote
 from runcap.runs import LiveRun, caller
 from runcap.store import Charge
-from runcap.wire import Api, Conversations, Reply, Request, Unmetered, Unreadable, Usage, route
+from runcap.wire import Conversations, Endpoint, Reply, Request, Unmetered, Unreadable, Usage, route
 
 WEBSOCKET = "websocket"
 LARGEST_OUTPUT_TOKENS = 128_000
 """What is held for a watched request that has no output cap, and is given none."""
 _ABSURD_OUTPUT_TOKENS = 10**8
 _OWN_STREAM_WAIT_SECONDS = 3
-
-
-class Target(NamedTuple):
-    api: Api
-    host: str
-    port: int
-    path: str
 
 
 class CountedRequest(NamedTuple):
@@ -69,22 +63,28 @@ class _Memory:
 _memories: WeakKeyDictionary[LiveRun, _Memory] = WeakKeyDictionary()
 
 
-def metered_api(run: LiveRun | None, method: str, path: str, *, upgrade: bool = False) -> Api | None:
-    """The API to meter, or None if the request passes as it is. Raises for what cannot be metered."""
-    found = Unmetered(WEBSOCKET) if upgrade else route(method, path)
+def metered_endpoint(
+    run: LiveRun | None, method: str, host: str, port: int, path: str, headers: Mapping[str, str]
+) -> Endpoint | None:
+    """The endpoint to meter, or None if the request passes as it is. Raises for what cannot be metered."""
+    settings = run.settings if run else load_settings()
+    found = (
+        Unmetered(WEBSOCKET) if "upgrade" in headers else route(method, host, port, path, headers, settings)
+    )
     if isinstance(found, Unmetered):
-        check_unmetered(run.settings if run else load_settings(), found.name)
+        check_unmetered(settings, found.name, found.path)
         return None
     return found
 
 
-def check_unmetered(settings: Settings, name: str) -> None:
-    if name not in settings.gate.allow_unmetered:
+def check_unmetered(settings: Settings, name: str, path: str | None = None) -> None:
+    """`allow_unmetered` may give an endpoint's name or its whole path."""
+    if not {name, path} & set(settings.gate.allow_unmetered):
         raise _refusals.unmetered(name)
 
 
 async def admit(
-    run: LiveRun | None, io: IO, target: Target, body: bytes, agent: AgentCall | None = None
+    run: LiveRun | None, io: IO, endpoint: Endpoint, body: bytes, agent: AgentCall | None = None
 ) -> Attempt | None:
     """Quote the request and hold its cost, or raise `Stopped`. None lets it pass uncounted, by a setting."""
     if run is None:
@@ -93,9 +93,9 @@ async def admit(
     try:
         if agent and (earlier := agent.earlier):
             usage = Usage(earlier.input_tokens, output_tokens=earlier.output_tokens)
-            answered = memory.conversations.read(target.api, earlier.body, target.host, target.path)
+            answered = memory.conversations.read(endpoint, earlier.body)
             memory.conversations.answered(answered, Reply(whole=True, usage=usage))
-        request = memory.conversations.read(target.api, body, target.host, target.path, target.port)
+        request = memory.conversations.read(endpoint, body)
     except Unreadable as error:
         raise Stopped(
             f"This request cannot be metered, so it was refused: {error}", Reason.UNMETERED
@@ -111,8 +111,8 @@ async def admit(
 
     def claim() -> Claim:
         demand = _demand(run, request, pricer.quote(request), agent)
-        host, model = f"{target.host}:{target.port}", storable(request.model[:200])
-        return Claim(demand, target.api.value, host, model, would_refuse)
+        host, model = f"{endpoint.host}:{endpoint.port}", storable(request.model[:200])
+        return Claim(demand, endpoint.protocol.name, host, model, would_refuse)
 
     call_id = new_call_id()
     try:
@@ -133,7 +133,7 @@ def _demand(run: LiveRun, request: Request, quote: Quote, agent: AgentCall | Non
         raise _refusals.unbounded(quote.unbounded)
     if request.output_cap is not None:
         wanted = max(0, min(request.output_cap, _ABSURD_OUTPUT_TOKENS))
-    elif request.api == Api.EMBEDDINGS:
+    elif not request.generates:
         wanted = 0
     else:
         wanted = LARGEST_OUTPUT_TOKENS if run.row.watch else gate.default_output_tokens

@@ -74,7 +74,7 @@ class Attempt:
     @property
     def body(self) -> bytes:
         verdict = self._verdict
-        return self.request.body(verdict.output_tokens if verdict.lowered_by or self._adds_cap else None)
+        return self.request.body(None if self.run.row.watch else verdict.output_tokens)
 
     @property
     def has_ended(self) -> bool:
@@ -93,7 +93,7 @@ class Attempt:
     def begin(self, status: int, headers: Mapping[str, str]) -> bool:
         """Says whether the reply is a stream. `headers` must match names in any case."""
         self.headers = headers
-        self.meter = Meter(self.request, status, headers.get("content-type", ""), self._verdict.output_tokens)
+        self.meter = Meter(self.request, status, headers, self._verdict.output_tokens)
         return self.meter.is_stream
 
     async def feed(self, chunk: bytes) -> bytes:

@@ -11,11 +11,10 @@ from urllib.parse import unquote, urlsplit
 from aiohttp import web
 
 from runcap._errors import RuncapError, Stopped
-from runcap.gateway._upstreams import Upstream
-from runcap.wire import Api, error_body
+from runcap.gateway._upstreams import Upstream, client_protocol
+from runcap.wire import Protocol
 
 TOKEN_HEADER = "x-runcap-token"
-_ONLY_OPENAI = ("/v1/responses", "/v1/chat/", "/v1/embeddings")
 
 # Servers differ on what an escape, a semicolon or a doubled slash means, so a paid path could pass as free.
 _PLAIN_PATH = re.compile(r"(?:/[\w.:@+=~-]++)*+/?", re.ASCII)
@@ -37,12 +36,12 @@ def describe(error: RuncapError) -> tuple[str, str]:
     return f"runcap: {error}", f"runcap_{code}"
 
 
-def refusal(api: Api, error: RuncapError) -> web.Response:
+def refusal(protocol: Protocol, error: RuncapError) -> web.Response:
     """400 is the one status that both Claude Code and Codex show and do not retry."""
     status = error.status if isinstance(error, RequestRejected) else 400
     return web.Response(
         status=status,
-        body=error_body(api, *describe(error), is_stop=status == 400),
+        body=protocol.error_body(*describe(error), is_stop=status == 400),
         headers={"content-type": "application/json", "x-should-retry": "false"},
     )
 
@@ -69,8 +68,8 @@ class AccessPolicy:
     token: str | None = None
     not_found_hint: str = ""
     """The advice for a request whose path matches no route."""
-    anthropic: Upstream | None = None
-    """If set, it shares the route `/v1` with OpenAI, so that one address serves both."""
+    sharing: Upstream | None = None
+    """It takes its own clients' requests from the route `/v1`, so one address serves two providers."""
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
         """A page can reach loopback, even under a name of its own. With a token, any name will do."""
@@ -88,19 +87,13 @@ class AccessPolicy:
 
     def find(self, raw_path: str, headers: Mapping[str, str]) -> tuple[Upstream | None, str]:
         """The upstream, and the rest of the path."""
-        if self.anthropic and _is_anthropics(raw_path, headers):
-            return self.anthropic, raw_path
+        sharing = self.sharing if raw_path.startswith("/v1/") else None
+        if sharing and sharing.protocol is client_protocol(raw_path, headers):
+            return sharing, raw_path
         for route, upstream in self.routes.items():
             if raw_path.startswith(route) and raw_path[len(route) : len(route) + 1] in ("", "/"):
                 return upstream, raw_path[len(route) :]
         return None, raw_path
-
-
-def _is_anthropics(path: str, headers: Mapping[str, str]) -> bool:
-    """Both providers have paths such as `/v1/models`; for those, the client's own header decides."""
-    if path.startswith("/v1/messages"):
-        return True
-    return path.startswith("/v1/") and "anthropic-version" in headers and not path.startswith(_ONLY_OPENAI)
 
 
 def check_path(method: str, path: str) -> None:

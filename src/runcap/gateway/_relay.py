@@ -11,13 +11,13 @@ from yarl import URL
 from runcap._errors import RuncapError, Stopped
 from runcap._io import ASYNC
 from runcap._status import Outcome
-from runcap.gate import Attempt, Target, admit
+from runcap.gate import Attempt, admit
 from runcap.gateway._access import RequestRejected, describe, refusal
 from runcap.gateway._aiohttp import AiohttpAdapter, AiohttpResponse
 from runcap.gateway._upstreams import Upstream
 from runcap.relay import Exchange
 from runcap.runs import LiveRun
-from runcap.wire import Api, error_body, error_event
+from runcap.wire import Endpoint
 
 MAX_BODY_BYTES = 256 * 2**20
 """For a model call. Anthropic's own limit is the largest known, at 128 MB."""
@@ -57,7 +57,7 @@ class Relay:
         self._request = request
         self._upstream = upstream
         self._path = path
-        self._api = upstream.api
+        self._protocol = upstream.protocol
         self._timeout: asyncio.Timeout | None = None
         self._stream: web.StreamResponse | None = None
         self._is_unheard = False
@@ -81,17 +81,16 @@ class Relay:
         await self._invite(MAX_BODY_BYTES)
         return b"".join([chunk async for chunk in self._incoming(MAX_BODY_BYTES)])
 
-    async def metered(self, run: LiveRun, api: Api, body: bytes) -> web.StreamResponse:
-        upstream, self._api = self._upstream, api
-        target = Target(api, upstream.host, upstream.port, upstream.path + self._path)
+    async def metered(self, run: LiveRun, endpoint: Endpoint, body: bytes) -> web.StreamResponse:
+        protocol = self._protocol = endpoint.protocol
         try:
-            attempt = await admit(run, ASYNC, target, body)
+            attempt = await admit(run, ASYNC, endpoint, body)
             return await (self._attempted(attempt) if attempt else self.unmetered(body))
         except Stopped as stop:
             self.refused = stop
             if self._stream is None:
-                return refusal(api, stop)
-            await self._write(error_event(api, *describe(stop), is_stop=True))
+                return refusal(protocol, stop)
+            await self._write(protocol.error_event(*describe(stop), is_stop=True))
             return self._stream
 
     async def unmetered(self, body: bytes | None = None) -> web.StreamResponse:
@@ -202,7 +201,7 @@ class Relay:
             f"{self._upstream.host} answered with a redirect ({response.status}), which the gateway does not"
             " follow. Set the upstream to the provider's final address."
         )
-        return refusal(self._api, RequestRejected(400, "redirect", message))
+        return refusal(self._protocol, RequestRejected(400, "redirect", message))
 
     def _lost(self, error: Exception, *, was_sent: bool) -> web.StreamResponse:
         """Not a refusal, so the client may try again. The error's own text may hold a proxy's password."""
@@ -211,7 +210,7 @@ class Relay:
             return self._stream
         where = f"{self._upstream.host}:{self._upstream.port} ({type(error).__name__})"
         if not was_sent:
-            body = error_body(self._api, f"runcap: Could not reach {where}.", "runcap_upstream")
+            body = self._protocol.error_body(f"runcap: Could not reach {where}.", "runcap_upstream")
             return web.Response(status=502, body=body, content_type="application/json")
         # Not JSON, which tells a gate in front of this one that the call may have been billed.
         return web.Response(status=502, text=f"runcap: No whole reply came from {where}.")

@@ -10,12 +10,12 @@ from typing import Protocol
 from aiohttp import web
 
 from runcap._errors import RuncapError, UsageError
-from runcap.gate import metered_api
+from runcap.gate import metered_endpoint
 from runcap.gateway._access import AccessPolicy, RequestRejected, check_path, refusal
 from runcap.gateway._relay import Relay, new_session
-from runcap.gateway._upstreams import Upstream
+from runcap.gateway._upstreams import Upstream, client_protocol
 from runcap.runs import LiveRun
-from runcap.wire import Api
+from runcap.wire import Endpoint
 
 log = logging.getLogger("runcap")
 
@@ -91,7 +91,7 @@ class Server:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         access, headers = self._access, request.headers
         upstream, path = access.find(request.rel_url.raw_path, headers)
-        api = upstream.api if upstream else Api.ANTHROPIC if "anthropic-version" in headers else Api.CHAT
+        protocol = upstream.protocol if upstream else client_protocol(path, headers)
         try:
             access.check_origin(headers)
             if self._is_closing:
@@ -108,20 +108,21 @@ class Server:
                 raise RequestRejected(426, "unmetered", "A WebSocket cannot be metered. Use HTTP.")
             check_path(request.method, path)
         except RequestRejected as error:
-            return refusal(api, error)
+            return refusal(protocol, error)
         try:
             return await self._relay(request, upstream.chosen_by(headers), path)
         except RuncapError as error:
             self._runs.rejected(error)
-            return refusal(api, error)
+            return refusal(protocol, error)
         except Exception:
             log.exception("The gateway failed on a request.")
             raise
 
     async def _relay(self, request: web.BaseRequest, upstream: Upstream, path: str) -> web.StreamResponse:
         relay = Relay(self._session, request, upstream, path)
-        api = metered_api(self._runs.only, request.method, upstream.path + path)
-        if api is None:
+        where = upstream.host, upstream.port, upstream.path + path
+        endpoint = metered_endpoint(self._runs.only, request.method, *where, request.headers)
+        if endpoint is None:
             return await relay.unmetered()
         try:
             async with asyncio.timeout(_BODY_SECONDS):
@@ -130,7 +131,7 @@ class Server:
             raise RequestRejected(400, "body", "The request's body did not arrive whole.") from None
         if self._is_closing:
             return _closing()
-        call = asyncio.create_task(self._call(relay, request.headers, api, body))
+        call = asyncio.create_task(self._call(relay, request.headers, endpoint, body))
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
         try:
@@ -141,11 +142,11 @@ class Server:
             raise
 
     async def _call(
-        self, relay: Relay, headers: Mapping[str, str], api: Api, body: bytes
+        self, relay: Relay, headers: Mapping[str, str], endpoint: Endpoint, body: bytes
     ) -> web.StreamResponse:
         run = await self._runs.acquire(headers)
         try:
-            return await relay.metered(run, api, body)
+            return await relay.metered(run, endpoint, body)
         finally:
             await self._runs.release(run, relay.refused)
 

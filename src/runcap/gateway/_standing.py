@@ -83,7 +83,9 @@ def _check_token(host: str, token: str | None) -> None:
 
 
 def _upstream(setting: ClientSetting, given: str | None, flag: str) -> Upstream:
-    return upstream_at(given or configured_url(setting), setting.api, flag if given else setting.variable)
+    return upstream_at(
+        given or configured_url(setting), setting.protocol, flag if given else setting.variable
+    )
 
 
 def _banner(host: str, port: int, anthropic: Upstream, openai: Upstream, watch: bool) -> str:

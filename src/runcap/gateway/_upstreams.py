@@ -9,7 +9,7 @@ from typing import NamedTuple
 from yarl import URL
 
 from runcap._errors import UsageError
-from runcap.wire import Api
+from runcap.wire import CHAT, MESSAGES, Protocol
 
 
 class ClientSetting(NamedTuple):
@@ -17,7 +17,7 @@ class ClientSetting(NamedTuple):
 
     route: str
     """The path under which a private gateway serves it."""
-    api: Api
+    protocol: Protocol
     """The protocol whose error format those clients read."""
     default_url: str
     variable: str
@@ -27,20 +27,21 @@ class ClientSetting(NamedTuple):
 
 ANTHROPIC = ClientSetting(
     "/anthropic",
-    Api.ANTHROPIC,
+    MESSAGES,
     "https://api.anthropic.com",
     "ANTHROPIC_BASE_URL",
     ("ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
 )
 OPENAI = ClientSetting(
-    "/openai/v1", Api.CHAT, "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_BASE",)
+    "/openai/v1", CHAT, "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_BASE",)
 )
 CLIENT_SETTINGS = (ANTHROPIC, OPENAI)
+_ONLY_OPENAI = ("/v1/responses", "/v1/chat/", "/v1/embeddings")
 
 
 @dataclass(frozen=True)
 class Upstream:
-    api: Api
+    protocol: Protocol
     base: str
     host: str
     port: int
@@ -53,20 +54,26 @@ class Upstream:
         return self.for_chatgpt if self.for_chatgpt and "chatgpt-account-id" in headers else self
 
 
+def client_protocol(path: str, headers: Mapping[str, str]) -> Protocol:
+    """Whose client sent this. Both providers have paths such as `/v1/models`; for those, a header decides."""
+    by_header = "anthropic-version" in headers and not path.startswith(_ONLY_OPENAI)
+    return MESSAGES if by_header or path.startswith("/v1/messages") else CHAT
+
+
 def configured_url(setting: ClientSetting) -> str:
     return os.environ.get(setting.variable) or setting.default_url
 
 
-def upstream_at(text: str, api: Api, source: str) -> Upstream:
+def upstream_at(text: str, protocol: Protocol, source: str) -> Upstream:
     """`source` names the setting that gave the address. The address is not repeated: it may hold a key."""
     url = _http_url(text)
     if url is None or url.query_string or url.fragment or url.user or url.password:
         raise UsageError(
             f"{source} must be an http:// or https:// address with no password or query, like"
-            f" {(ANTHROPIC if api is Api.ANTHROPIC else OPENAI).default_url}."
+            f" {(ANTHROPIC if protocol is MESSAGES else OPENAI).default_url}."
         )
     assert url.host and url.port
-    return Upstream(api, str(url).rstrip("/"), url.host, url.port, url.path.rstrip("/"), _proxy_for(url))
+    return Upstream(protocol, str(url).rstrip("/"), url.host, url.port, url.path.rstrip("/"), _proxy_for(url))
 
 
 def _http_url(text: str) -> URL | None:

@@ -12,7 +12,7 @@ from runcap.gateway._codex import CHATGPT_URL, find_codex
 from runcap.gateway._upstreams import CLIENT_SETTINGS, OPENAI, Upstream, configured_url, upstream_at
 from runcap.runs import EXEC_VARIABLE, LiveRun, surroundings
 from runcap.store import Opened
-from runcap.wire import Api
+from runcap.wire import RESPONSES, Protocol
 
 LOOPBACK = "127.0.0.1"
 
@@ -52,16 +52,18 @@ class Wiring:
         self._outer = outer
         self._variables: dict[str, str] = {}
         for setting in CLIENT_SETTINGS:
-            url = self._add(setting.route, configured_url(setting), setting.api, setting.variable)
+            url = self._add(setting.route, configured_url(setting), setting.protocol, setting.variable)
             self._variables[setting.variable] = url
             for name in filter(os.environ.get, setting.aliases):
-                self._variables[name] = self._add(f"/{name.lower()}", os.environ[name], setting.api, name)
+                self._variables[name] = self._add(
+                    f"/{name.lower()}", os.environ[name], setting.protocol, name
+                )
         if codex := find_codex(command):
-            url = self._add("/codex", codex.url or configured_url(OPENAI), Api.RESPONSES, codex.setting)
+            url = self._add("/codex", codex.url or configured_url(OPENAI), RESPONSES, codex.setting)
             self.command = codex.pointed_at(url)
             route = f"{self._private}/codex"
             if codex.url is None and self.routes[route].base == OPENAI.default_url:
-                chatgpt = upstream_at(CHATGPT_URL, Api.RESPONSES, codex.setting)
+                chatgpt = upstream_at(CHATGPT_URL, RESPONSES, codex.setting)
                 self.routes[route] = replace(self.routes[route], for_chatgpt=chatgpt)
 
     def environment(self, run: LiveRun) -> dict[str, str]:
@@ -77,6 +79,8 @@ class Wiring:
             environment[name] = hosts if hosts == "*" else ",".join(filter(None, [hosts, LOOPBACK]))
         return environment
 
-    def _add(self, route: str, url: str, api: Api, source: str) -> str:
-        self.routes[self._private + route] = upstream_at(self._outer.upstreams.get(url, url), api, source)
+    def _add(self, route: str, url: str, protocol: Protocol, source: str) -> str:
+        self.routes[self._private + route] = upstream_at(
+            self._outer.upstreams.get(url, url), protocol, source
+        )
         return self._origin + self._private + route

@@ -1,7 +1,8 @@
 """The worst case of a request, and the cost of its reply."""
 
+import contextlib
 import json
-import re
+import logging
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -19,14 +20,13 @@ from runcap.pricing._rates import (
     Tariff,
     nanos,
     per_million_usd,
-    surcharges_writes,
     tariff,
 )
 from runcap.pricing._table import Listing
-from runcap.wire import DEFAULT_IMAGE_MODEL, GENERATED_IMAGE_TOKENS, Api, Reply, Request, Tokens, Usage
+from runcap.wire import DEFAULT_IMAGE_MODEL, GENERATED_IMAGE_TOKENS, Reply, Request, Tokens, Usage, as_text
 
-_ROUTER_HOST = re.compile(r"(^|\.)(openrouter\.ai|ai-gateway\.vercel\.sh)(:\d+)?$")
-_ROUTER_MODEL = re.compile(r"(^|/)(auto|model-router)$")
+log = logging.getLogger("runcap")
+
 _NO_REGION = (None, "global", "not_available")
 _MAX_NANOS = MAX_USD * NANOS_PER_USD
 _MAX_SURPRISES = 1_024
@@ -43,6 +43,8 @@ class Quote:
     """For all choices together."""
     nanos_per_input_token: int
     unbounded: str | None
+    expected_fixed_nanos: int = 0
+    """What `fixed_nanos` is likely to come to, with the real size of the prompt and the cache's help."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +71,7 @@ class _Surprises:
     """Pairs of the model that was asked for and a dearer one that answered."""
 
 
-# An account's defaults outlive any run, so they are remembered for the process.
+# An account's defaults outlive any run, so they are remembered for the process, by credential.
 _surprises: dict[tuple[object, ...], _Surprises] = {}
 _surprises_lock = threading.Lock()
 _NO_SURPRISES = _Surprises()
@@ -84,33 +86,37 @@ class Pricer:
         """Raises `Stopped` if the model has no price."""
         seen = _surprises.get(_account(request), _NO_SURPRISES)
         unbounded = request.unbounded
-        if seen.routed or _is_routed(request):
+        if seen.routed or request.known_model.is_routed:
             unbounded = unbounded or "a router picks its model or its price"
         tokens = request.input_tokens + (self._gate.unbounded_tokens if unbounded else 0)
-        listings = [self._require(model, _url(request)) for model in (request.model, *request.other_models)]
+        estimate = request.bound.estimate
+        listings = [self._require(model, request) for model in (self._priced_name(request), *estimate.models)]
         served = (dearer for asked, dearer in seen.served if asked == request.model)
-        listings += filter(None, (self._find(model, _url(request)) for model in served))
+        listings += filter(None, (self._find_served(model, request) for model in served))
         # A cheaper tier is a wish, which the provider may answer at the standard one.
         tiers = {None, self._tier(request), *seen.tiers}
         regional = seen.regional or self._region(request) not in _NO_REGION
         options = [_tariff(one, request, tier, regional).at(tokens) for one in listings for tier in tiers]
         rates = Rates(*map(max, zip(*options, strict=True)))
 
-        per_input = max(rates.input, rates.cache_read, rates.audio_input if request.audio_input else 0)
-        # Anthropic writes to the cache only when asked to. OpenAI does so by default.
-        if request.cache or request.api in (Api.RESPONSES, Api.CHAT):
+        per_input = max(rates.input, rates.cache_read, rates.audio_input if estimate.audio else 0)
+        if request.cache or request.protocol.caches_unasked:
             per_input = max(
                 per_input, rates.long_cache_write if request.cache == "long" else rates.cache_write
             )
         per_output = max(rates.output, rates.audio_output if request.audio_output else 0) * request.choices
-        uncapped = request.predicted_tokens
-        if not request.takes_output_cap and request.api is not Api.EMBEDDINGS:
+        uncapped = request.uncapped_tokens
+        if request.generates and not request.takes_output_cap:
             uncapped += self._gate.default_output_tokens
-        fixed = tokens * per_input + uncapped * per_output + request.searches * rates.web_search + rates.call
-        if request.image_model:
-            self._require(request.image_model, "")
-            fixed += GENERATED_IMAGE_TOKENS * self._image_rates(request).image_output
-        return Quote(tokens, nanos(fixed), nanos(per_output), nanos(per_input), unbounded)
+        fees = uncapped * per_output + estimate.searches * _search_fee(request, rates) + rates.call
+        if estimate.image_model:
+            self._require(estimate.image_model)
+            fees += GENERATED_IMAGE_TOKENS * self._image_rates(request).image_output
+        cached = request.cached_tokens
+        likely = cached * rates.cache_read + (request.expected_tokens - cached) * per_input
+        fixed = nanos(tokens * per_input + fees)
+        expected = fixed if unbounded else nanos(likely + fees)
+        return Quote(tokens, fixed, nanos(per_output), nanos(per_input), unbounded, expected)
 
     def cost(self, request: Request, reply: Reply) -> int:
         """The nanodollars that a reply with usage was billed. Never raises."""
@@ -122,7 +128,7 @@ class Pricer:
         self._learn(request, reply, usage, routed=reported is not None and reported > cost + 1_000)
         if reported is not None:
             # From a host that is not known as a router, the figure may be in any unit, so it only raises.
-            cost = reported if _is_routed(request) else max(cost, reported)
+            cost = reported if request.known_model.is_routed else max(cost, reported)
         return min(cost, _MAX_NANOS)
 
     def cache_savings_nanos(self, request: Request, reply: Reply) -> int:
@@ -136,86 +142,117 @@ class Pricer:
 
     def describe(self, model: str) -> Rate:
         """Raises `Stopped` if the model has no price."""
-        return _describe(model, self._require(model, ""))
+        return _describe(model, self._require(model))
 
     def known(self) -> list[Rate]:
-        """The user's prices, then Anthropic's and OpenAI's current models."""
+        """The user's prices, then the main makers' current models."""
         listed = sorted({listing.name for listing in _table.current()} - self._prices.keys())
         return [self.describe(model) for model in (*self._prices, *listed)]
 
-    def _find(self, model: str, url: str) -> Listing | None:
-        """Without "*"."""
-        if own := self._own(model):
-            return own
-        listed = _table.find(model, url)
+    def _find(self, model: str, request: Request | None = None) -> Listing | None:
+        """Without "*". The request tells whose price list applies."""
+        if name := self._own_name(model):
+            return self._own(model, name, request)
+        listed = _listed(model, request)
         # The user's price for a model also holds for the dated names that the table files under it.
-        return listed and (self._own(listed.name) or listed)
+        name = self._own_name(listed.name) if listed else None
+        return self._own(listed.name, name, request) if listed and name else listed
 
-    def _own(self, model: str) -> Listing | None:
+    def _own_name(self, model: str) -> str | None:
         names = (name for name in self._prices if name.lower() == model.lower())
-        name = model if model in self._prices else next(names, None)
-        return None if name is None else _own_listing(model, name, self._prices[name])
+        return model if model in self._prices else next(names, None)
 
-    def _find_or_default(self, model: str, url: str) -> Listing | None:
-        default = self._prices.get("*")
-        return self._find(model, url) or (_own_listing(model, "*", default) if default else None)
+    def _own(self, model: str, name: str, request: Request | None) -> Listing | None:
+        price = self._prices[name]
+        if price.like is None:
+            return _own_listing(model, name, price)
+        # An alias leads to rates and never to another alias, so there can be no circle.
+        other = self._own_name(price.like)
+        if other and not self._prices[other].like:
+            return _own_listing(price.like, other, self._prices[other])
+        if listing := _listed(price.like, request) or _table.find(price.like):
+            return listing
+        raise Stopped(
+            f"{FILE_NAME} prices {name!r} like {price.like!r}, which has no price of its own. Name a"
+            " model that `runcap prices` knows, or give input and output instead.",
+            Reason.UNPRICED,
+        )
 
-    def _require(self, model: str, url: str) -> Listing:
-        if listing := self._find_or_default(model, url):
+    def _priced_name(self, request: Request) -> str:
+        """A deployment that has no price is taken for the model that the body names."""
+        stated = as_text(request.parsed.fields.get("model"))
+        if stated in ("", request.model) or self._find(request.model, request):
+            return request.model
+        if self._find(stated, request) is None:
+            return request.model
+        _warn_of_deployment(request.model, stated)
+        return stated
+
+    def _require(self, model: str, request: Request | None = None) -> Listing:
+        if listing := self._find(model, request) or ("*" in self._prices and self._own(model, "*", request)):
             return listing
         raise Stopped(
             f"No price is known for the model {model!r}, so its cost cannot be limited. "
             f"Add its price to {FILE_NAME}, in USD per million tokens (0 for a free model):\n\n"
-            f"[prices.{json.dumps(model, ensure_ascii=False)}]\ninput = 4\noutput = 20",
+            f"[prices.{json.dumps(model, ensure_ascii=False)}]\ninput = 4\noutput = 20\n\n"
+            'If it is another name for a model that has a price, write like = "that model" instead.',
             Reason.UNPRICED,
         )
 
     def _tier(self, request: Request) -> str | None:
-        # Anthropic's speed is chosen by each request, never by the account.
-        return request.tier or (None if request.api is Api.ANTHROPIC else self._gate.tier)
+        return request.tier or (self._gate.tier if request.protocol.uses_account_tier else None)
 
     def _region(self, request: Request) -> str | None:
         return request.region or self._gate.region
 
-    def _served(self, request: Request, reply: Reply) -> Listing | None:
+    def _asked(self, request: Request) -> Listing:
+        return self._require(self._priced_name(request), request)
+
+    def _find_served(self, model: str | None, request: Request) -> Listing | None:
+        """For a name that a reply gives. The call is over, so a faulty alias must not refuse it."""
+        with contextlib.suppress(Stopped):
+            return self._find(model, request) if model else None
+        return None
+
+    def _served(self, request: Request, reply: Reply) -> Listing:
         """The prices of the model that answered."""
-        asked = self._find_or_default(request.model, _url(request))
+        asked = self._asked(request)
         # The user's price for a name holds for whatever snapshot or deployment answers to it.
-        keeps = asked is not None and not asked.maker and reply.model not in request.other_models
-        return asked if keeps or not reply.model else self._find(reply.model, _url(request)) or asked
+        keeps = not asked.maker and reply.model not in request.bound.estimate.models
+        return asked if keeps else self._find_served(reply.model, request) or asked
 
     def _bill_attos(self, request: Request, reply: Reply, usage: Usage) -> int:
         served = self._served(request, reply)
-        if served is None:
-            return 0
         tier = self._tier(request) if usage.tier in (None, "auto") else usage.tier
         regional = (usage.region or self._region(request)) not in _NO_REGION
         total = 0
         for part in _parts(usage):
             listing = served
             if part.model and part.model != reply.model:
-                listing = self._find(part.model, _url(request)) or served
+                listing = self._find_served(part.model, request) or served
             rates = _tariff(listing, request, tier, regional).at(part.input_tokens)
             total += rates.bill_attos(part, long_cache=request.cache == "long")
         if images := usage.image_generation:
             rates = self._image_rates(request)
             total += images.input_tokens * rates.image_input + images.output_tokens * rates.image_output
-        # Chat does not report the search that a searching model makes for each call.
-        searches = usage.web_searches or (min(request.searches, 1) if request.api is Api.CHAT else 0)
+        # Where replies do not report searches, a model that may search is taken to have done so once.
+        unreported = 0 if request.protocol.reports_searches else min(request.bound.estimate.searches, 1)
+        searches = usage.web_searches or unreported
         fees = _tariff(served, request, None, False).at(0)
-        return total + (fees.call or searches * fees.web_search) + usage.file_searches * fees.file_search
+        return (
+            total
+            + (fees.call or searches * _search_fee(request, fees))
+            + usage.file_searches * fees.file_search
+        )
 
     def _image_rates(self, request: Request) -> Rates:
         # A stored prompt can bring the tool with it, and then nothing names its model.
-        listing = self._find(request.image_model or "", "") or self._require(DEFAULT_IMAGE_MODEL, "")
+        listing = self._find(request.bound.estimate.image_model or "") or self._require(DEFAULT_IMAGE_MODEL)
         return _tariff(listing, request, None, False).at(0)
 
     def _learn(self, request: Request, reply: Reply, usage: Usage, *, routed: bool) -> None:
         """Raise later quotes by whatever made this reply dearer than its request showed."""
-        asked = self._find_or_default(request.model, _url(request))
-        served = self._served(request, reply)
-        if asked is None or served is None:
-            return
+        asked, served = self._asked(request), self._served(request, reply)
         expected = _tariff(asked, request, self._tier(request), False).at(0)
         tier = usage.tier if usage.tier != "auto" else None
         dearer_tier = tier and _tariff(asked, request, tier, False).at(0).output > expected.output
@@ -239,15 +276,29 @@ class Pricer:
 
 
 def _account(request: Request) -> tuple[object, ...]:
-    return request.host, request.port, request.api is Api.ANTHROPIC, request.tier, request.region
+    endpoint, uses_tier = request.endpoint, request.protocol.uses_account_tier
+    return endpoint.host, endpoint.port, endpoint.credential, uses_tier, request.tier, request.region
 
 
-def _url(request: Request) -> str:
-    return f"https://{request.host}{request.path}"
+def _listed(model: str, request: Request | None) -> Listing | None:
+    if request is None:
+        return _table.find(model)
+    endpoint = request.endpoint
+    return _table.find(model, endpoint.row.prices, f"https://{endpoint.host}{endpoint.path}")
 
 
-def _is_routed(request: Request) -> bool:
-    return bool(_ROUTER_HOST.search(request.host) or _ROUTER_MODEL.search(request.model))
+@lru_cache(maxsize=256)
+def _warn_of_deployment(deployment: str, stated: str) -> None:
+    """The cache makes it once for each."""
+    log.warning(
+        f"The deployment {deployment!r} has no price, so it is quoted as {stated!r}, which its requests name."
+        f" If it serves a dearer model, a call can pass its cap. Say which it serves in {FILE_NAME}:"
+        f" [prices.{json.dumps(deployment)}] like = {json.dumps(stated)}"
+    )
+
+
+def _search_fee(request: Request, rates: Rates) -> int:
+    return rates.preview_search if request.bound.estimate.preview_search else rates.web_search
 
 
 def _parts(usage: Usage) -> tuple[Tokens, ...]:
@@ -256,9 +307,8 @@ def _parts(usage: Usage) -> tuple[Tokens, ...]:
 
 def _tariff(listing: Listing, request: Request, tier: str | None, regional: bool) -> Tariff:
     # A model that needs the user's price on these providers' own APIs is new, and new ones surcharge.
-    new = not listing.maker and (request.api is Api.ANTHROPIC or "api.openai.com" in request.host)
-    surcharged = new or surcharges_writes(listing.name)
-    return tariff(listing, int(request.time // PERIOD_SECONDS), tier, regional, surcharged)
+    new = not listing.maker and (request.protocol.surcharges_writes or request.endpoint.row.surcharges_writes)
+    return tariff(listing, int(request.time // PERIOD_SECONDS), tier, regional, new)
 
 
 @lru_cache(maxsize=1024)
@@ -269,7 +319,7 @@ def _own_listing(model: str, key: str, price: Price) -> Listing:
 
 def _describe(model: str, listing: Listing) -> Rate:
     def under(tier: str | None) -> Tariff:
-        return tariff(listing, int(time.time() // PERIOD_SECONDS), tier, False, surcharges_writes(model))
+        return tariff(listing, int(time.time() // PERIOD_SECONDS), tier, False, False)
 
     def in_and_out(rates: Rates) -> str:
         return f"{per_million_usd(rates.input):f} in, {per_million_usd(rates.output):f} out"

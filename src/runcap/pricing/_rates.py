@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from runcap.pricing._table import Listing
-from runcap.wire import Tokens, gpt_version
+from runcap.wire import Tokens
 
 ATTOS_PER_NANO = 10**9
 ATTOS_PER_USD = 10**18
@@ -36,6 +36,7 @@ class Rates(NamedTuple):
     image_input: int
     image_output: int
     web_search: int
+    preview_search: int
     file_search: int
     call: int
 
@@ -60,7 +61,7 @@ class Rates(NamedTuple):
 
 
 class Tariff(NamedTuple):
-    """A model's rates under given terms, for each size of prompt."""
+    """A model's rates for one tier and region, for each size of prompt."""
 
     bands: tuple[tuple[int, Rates], ...]
     """Ascending: the rates that apply above each number of input tokens."""
@@ -69,36 +70,31 @@ class Tariff(NamedTuple):
         return next(rates for above, rates in reversed(self.bands) if input_tokens > above)
 
 
-def surcharges_writes(model: str) -> bool:
-    return "claude" in model.lower() or gpt_version(model) >= (5, 6)
-
-
 @lru_cache(maxsize=1024)
 def tariff(listing: Listing, period: int, tier: str | None, regional: bool, surcharged: bool) -> Tariff:
     """`surcharged` says that cache writes cost more than input, should the listing not price them."""
     when = datetime.fromtimestamp(period * PERIOD_SECONDS, UTC)
-    # OpenAI's models from before March 2026 cost the same in every region.
-    factor = REGION_FACTOR if regional and not (0, 0) < gpt_version(listing.name) < (5, 4) else Decimal(1)
+    factor = REGION_FACTOR if regional and listing.costs_more_in_regions else Decimal(1)
     if tier and tier not in _NO_DEARER and not listing.lists_tier(when, tier):
-        # A tier of OpenAI's or Anthropic's that is newer than this code is taken for the dearest.
-        unknown = max(_TIER_FACTORS.values()) if listing.maker in ("openai", "anthropic") else 1
+        # A tier that is newer than this code is taken for the dearest.
+        unknown = max(_TIER_FACTORS.values()) if listing.has_dear_tiers else 1
         factor *= _TIER_FACTORS.get(tier, unknown)
     return Tariff(
         tuple(
-            (above, _rates(listing.name, listing.prices(when, tier, above + 1), factor, surcharged))
+            (above, _rates(listing, listing.prices(when, tier, above + 1), factor, surcharged))
             for above in (-1, *listing.thresholds(when))
         )
     )
 
 
-def _rates(name: str, prices: dict[str, Decimal], factor: Decimal, surcharged: bool) -> Rates:
+def _rates(listing: Listing, prices: dict[str, Decimal], factor: Decimal, surcharged: bool) -> Rates:
     input_ = prices.get("input_mtok", Decimal(0))
     output = prices.get("output_mtok", Decimal(0))
-    write = prices.get("cache_write_mtok", input_ * WRITE_FACTOR if surcharged else input_)
-    # An hour at Anthropic costs twice the input rate. Twelve at OpenAI cost that or more.
-    long_factor = Decimal("2.5") if gpt_version(name) > (0, 0) and "gpt-6.3-astra" not in name else 2
+    write = prices.get(
+        "cache_write_mtok", input_ * WRITE_FACTOR if surcharged or listing.surcharges_writes else input_
+    )
     long_write = prices.get(
-        "cache_write_1h_mtok", max(write, input_ * long_factor) if write > input_ else write
+        "cache_write_1h_mtok", max(write, input_ * listing.long_write_factor) if write > input_ else write
     )
     per_million = (
         input_,
@@ -112,7 +108,8 @@ def _rates(name: str, prices: dict[str, Decimal], factor: Decimal, surcharged: b
         prices.get("output_image_mtok", output),
     )
     per_thousand = (
-        prices.get("web_searches_kcount", _SEARCH_USD_PER_THOUSAND),
+        search := prices.get("web_searches_kcount", _SEARCH_USD_PER_THOUSAND),
+        max(search, listing.preview_search_usd),
         prices.get("storage_searches_kcount", _FILE_SEARCH_USD_PER_THOUSAND),
         prices.get("requests_kcount", Decimal(0)),
     )

@@ -1,4 +1,4 @@
-"""The genai-prices table, used for its rates alone. It is slow to load, so that waits for first use."""
+"""The table of prices: that of genai-prices, which is slow and so loaded on first use, and what it lacks."""
 
 import re
 from collections.abc import Iterator
@@ -8,18 +8,26 @@ from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any
 
-# Current models that the table lacks, at their list prices. Where no rate for cache reads is
-# published, they cost a tenth of the input rate, the most that any current Claude model charges.
+# Current models that the table lacks, at their list prices: the maker, then input, output and cache reads.
 _SHIPPED = {
-    "claude-opus-5-6": ("4", "20", "0.4"),
-    "claude-sonnet-5-6": ("2", "10", "0.2"),
-    "claude-mythos-5": ("10", "50", "1"),
-    "claude-mythos-5-1": ("10", "50", "0.25"),
+    "claude-opus-5-6": ("anthropic", "4", "20", "0.2"),
+    "claude-sonnet-5-6": ("anthropic", "2", "10", "0.1"),
+    "claude-mythos-5": ("anthropic", "10", "50", "1"),
+    "claude-mythos-5-1": ("anthropic", "10", "50", "0.25"),
+    "gpt-daybreak-blue-latest": ("openai", "5", "30", "0.5"),
+    "gpt-daybreak-red-latest": ("openai", "12.5", "75", "1.25"),
+    "gpt-image-2.6-sunburst": ("openai", "5", "30", "5"),
+    "gpt-image-2.6-flare": ("openai", "5", "30", "5"),
 }
-# The table gives these only their text rates. Their audio costs what that of their realtime twins does.
-_AUDIO = {
+_PREVIEW_SEARCH_USD = Decimal(25)
+"""For a thousand searches by OpenAI's older tool, on a model that does not reason."""
+# Rates that are missing from these entries. The audio models cost what their realtime twins do.
+_EXTRA = {
     "gpt-4o-audio-preview": {"input_audio_mtok": Decimal(40), "output_audio_mtok": Decimal(80)},
     "gpt-4o-mini-audio-preview": {"input_audio_mtok": Decimal(10), "output_audio_mtok": Decimal(20)},
+    "gpt-4o-search-preview": {"web_searches_kcount": _PREVIEW_SEARCH_USD},
+    "gpt-image-2.6-sunburst": {"input_image_mtok": Decimal(8)},
+    "gpt-image-2.6-flare": {"input_image_mtok": Decimal(8)},
 }
 _NOT_LISTED = re.compile(
     r"^(ada|babbage|curie|claude-(2|v1))|davinci|instruct|image|realtime|tts|transcribe|ft[-:]|:"
@@ -30,6 +38,7 @@ _DATE = re.compile(r"[-@]\d{8}$")
 _SAME_MODEL = re.compile(
     r"(?:[-@:_]?(?:latest|preview|\d{4}(?:-?\d\d){0,2}|\d\d-\d\d|00\d|v\d(?::\d)?)){0,4}"
 )
+_GPT_VERSION = re.compile(r"\bgpt-(\d)(?:\.(\d+))?(?!\d)")
 _MAKERS = ("anthropic", "openai")
 
 
@@ -45,14 +54,44 @@ class Listing:
     entry: Any = None
     """The table's own record, whose prices can depend on the time, the tier and the prompt's size."""
 
+    @property
+    def _gpt_version(self) -> tuple[int, int]:
+        """(5, 6) for gpt-5.6-sol, and (0, 0) for a model of another family."""
+        found = _GPT_VERSION.search(self.name.lower())
+        return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+    @property
+    def surcharges_writes(self) -> bool:
+        return "claude" in self.name.lower() or self._gpt_version >= (5, 6)
+
+    @property
+    def long_write_factor(self) -> Decimal:
+        """An hour at Anthropic costs twice the input rate. Twelve at OpenAI cost that or more."""
+        return Decimal("2.5" if self._gpt_version > (0, 0) and "gpt-6.3-astra" not in self.name else 2)
+
+    @property
+    def costs_more_in_regions(self) -> bool:
+        """OpenAI's models from before March 2026 cost the same in every region."""
+        return not (0, 0) < self._gpt_version < (5, 4)
+
+    @property
+    def has_dear_tiers(self) -> bool:
+        """Whether its maker is one that keeps adding faster tiers at higher prices."""
+        return self.maker in _MAKERS
+
+    @property
+    def preview_search_usd(self) -> Decimal:
+        """The fee for a thousand searches by the older tool, where that is above the listed one."""
+        return _PREVIEW_SEARCH_USD if (0, 0) < self._gpt_version < (5, 0) else Decimal(0)
+
     def prices(self, when: datetime, tier: str | None, input_tokens: int) -> dict[str, Decimal]:
         if self.entry is None:
             return self.flat
         context = {"service_tier": tier, "speed": tier} if tier else None
         listed = vars(self.entry.get_prices(when, context))
-        return self.flat | {
+        return {
             key: _at(price, input_tokens) for key, price in listed.items() if price is not None
-        }
+        } | self.flat
 
     def lists_tier(self, when: datetime, tier: str) -> bool:
         return self.prices(when, tier, 0) != self.prices(when, None, 0)
@@ -88,11 +127,12 @@ def _source(provider: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def find(model: str, url: str = "") -> Listing | None:
-    """The price of a model at the provider of that URL or, if that is unknown, at the model's maker."""
+def find(model: str, provider_id: str | None = None, url: str = "") -> Listing | None:
+    """The price of a model at this provider, or else at that of the URL, or else at the model's maker."""
     name = model.lower()
     providers = _providers()
-    serving = next((one for one in providers.values() if re.match(one.api_pattern, url)), None)
+    at_url = (one for one in providers.values() if re.match(one.api_pattern, url))
+    serving = providers.get(provider_id or "") or next(at_url, None)
     if serving:
         candidates = [serving, *(providers[other] for other in serving.fallback_model_providers or ())]
     elif name.startswith("gpt-oss"):
@@ -106,14 +146,14 @@ def find(model: str, url: str = "") -> Listing | None:
             if entry.is_match(name) and _names_exactly(entry.match, name):
                 return _listing(provider.id, entry)
     undated = _DATE.sub("", name)
-    if undated in _SHIPPED and any(provider.id == "anthropic" for provider in candidates):
+    if undated in _SHIPPED and any(provider.id == _SHIPPED[undated][0] for provider in candidates):
         return _shipped(undated)
     return None
 
 
 def current() -> Iterator[Listing]:
     """Anthropic's and OpenAI's models that the metered APIs serve."""
-    yield from map(_shipped, _SHIPPED)
+    yield from (_shipped(name) for name in _SHIPPED if not _NOT_LISTED.search(name))
     for maker in _MAKERS:
         for entry in _providers()[maker].models:
             if not (entry.deprecated or _NOT_LISTED.search(entry.id)) and (listing := find(entry.id)):
@@ -121,7 +161,7 @@ def current() -> Iterator[Listing]:
 
 
 def _listing(provider: str, entry: Any) -> Listing | None:
-    listing = Listing(entry.id, _source(provider), provider, _AUDIO.get(entry.id, {}), entry)
+    listing = Listing(entry.id, _source(provider), provider, _EXTRA.get(entry.id, {}), entry)
     # An entry with no token price is billed some other way, or not known: only a name can say "free".
     priced = "input_mtok" in listing.prices(datetime.now(UTC), None, 0) or entry.id.endswith(":free")
     return listing if priced else None
@@ -129,7 +169,10 @@ def _listing(provider: str, entry: Any) -> Listing | None:
 
 def _shipped(name: str) -> Listing:
     keys = ("input_mtok", "output_mtok", "cache_read_mtok")
-    return Listing(name, "runcap", "anthropic", dict(zip(keys, map(Decimal, _SHIPPED[name]), strict=True)))
+    maker, *rates = _SHIPPED[name]
+    return Listing(
+        name, "runcap", maker, dict(zip(keys, map(Decimal, rates), strict=True)) | _EXTRA.get(name, {})
+    )
 
 
 def _names_exactly(clause: Any, name: str) -> bool:

@@ -5,7 +5,6 @@ Attempts and tools find it by the run's id, and their spans are written once the
 """
 
 import json
-import re
 import time
 from functools import lru_cache
 from importlib.metadata import version
@@ -15,6 +14,7 @@ from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from runcap._hosts import listed_host
 from runcap._money import NANOS_PER_USD
 from runcap._status import Basis, Outcome, Status
 from runcap.store import CallRow, RunRow, ToolRow, ToolState
@@ -24,17 +24,6 @@ Attributes = dict[str, Any]
 _MAX_OPEN_RUNS = 100_000
 _SECONDS_BUCKETS = [0.01 * 2**power for power in range(14)]
 _TOKEN_BUCKETS = [4**power for power in range(14)]
-_PROVIDERS = {
-    r"\.azure\.com$": "azure.ai.openai",
-    r"^bedrock.*\.(amazonaws\.com|api\.aws)$": "aws.bedrock",
-    r"aiplatform\.googleapis\.com$": "gcp.vertex_ai",
-    r"^generativelanguage\.googleapis\.com$": "gcp.gemini",
-    r"\.deepseek\.com$": "deepseek",
-    r"\.groq\.com$": "groq",
-    r"\.mistral\.ai$": "mistral_ai",
-    r"\.perplexity\.ai$": "perplexity",
-    r"\.x\.ai$": "x_ai",
-}
 
 
 class _Open(NamedTuple):
@@ -136,6 +125,8 @@ def call_settled(call: CallRow) -> None:
         "gen_ai.usage.input_tokens": call.input_tokens,
         "gen_ai.usage.output_tokens": call.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": call.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": call.cache_write_tokens,
+        # This is the conventions' earlier name for it, which dashboards still read.
         "gen_ai.usage.cache_creation.input_tokens": call.cache_write_tokens,
     }
     own = {
@@ -192,7 +183,7 @@ def _exists(span: Span) -> bool:
 @lru_cache(maxsize=64)
 def _provider(host: str, api: str) -> str:
     """For any other host, the conventions ask for the maker of the API that is spoken."""
-    return next((name for rule, name in _PROVIDERS.items() if re.search(rule, host)), api.partition("-")[0])
+    return listed_host(host)[0].telemetry or api.partition("-")[0]
 
 
 def _of_run(run_id: str, key: str | None, labels: dict[str, str]) -> Attributes:

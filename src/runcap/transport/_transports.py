@@ -7,7 +7,7 @@ import httpx2
 
 from runcap._errors import Stopped
 from runcap._io import finish
-from runcap.gate import AgentCall, Attempt, Target, admit, metered_api
+from runcap.gate import AgentCall, Attempt, admit, metered_endpoint
 from runcap.relay import Exchange
 from runcap.runs import LiveRun, current_run
 from runcap.transport._errors import for_sdk
@@ -67,9 +67,9 @@ async def _relay(adapter: HttpxAdapter, pin: Pin | None) -> httpx2.Response:
     run, request, url = pin.run if pin else current_run(), adapter.request, adapter.request.url
     try:
         attempt = None
-        if api := metered_api(run, request.method, url.path, upgrade="upgrade" in request.headers):
-            target = Target(api, url.host, url.port or (443 if url.scheme == "https" else 80), url.path)
-            attempt = await admit(run, adapter.io, target, await adapter.body(), pin and pin.agent_call())
+        port, path = url.port or (443 if url.scheme == "https" else 80), url.raw_path.decode()
+        if endpoint := metered_endpoint(run, request.method, url.host, port, path, request.headers):
+            attempt = await admit(run, adapter.io, endpoint, await adapter.body(), pin and pin.agent_call())
         if attempt is None:
             return await adapter.pass_on(request)
         if pin:

@@ -1,59 +1,72 @@
-"""The providers' wire formats: read a request, cap its output, read a reply, write history. No I/O."""
+"""The providers' protocols: route a request, read it, cap its output and meter its reply. No I/O."""
 
-from runcap.wire._apis import api_for, dialect, error_body, error_event
 from runcap.wire._conversations import Conversations
-from runcap.wire._dialect import Dialect
-from runcap.wire._encoder import BodyEncoder
+from runcap.wire._json import Json, as_dict, as_dicts, as_text, count_at, dump, dump_text
 from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._meter import Meter
-from runcap.wire._models import gpt_version
-from runcap.wire._request import Conversation, Request
-from runcap.wire._routes import route
-from runcap.wire._survey import DEFAULT_IMAGE_MODEL
+from runcap.wire._models import DEFAULT_IMAGE_MODEL, is_openai, output_limits, searches_by_itself
+from runcap.wire._protocol import Protocol
+from runcap.wire._request import Conversation, Endpoint, Request
+from runcap.wire._routes import find_host, is_for_model, may_be_for_model, route
+from runcap.wire._steps import UNPARSED, Returned, Said, original_arguments
 from runcap.wire._values import (
-    Api,
+    BodyForm,
+    CountCall,
     Ending,
-    Prompt,
     ProviderError,
     Reply,
     Tokens,
-    ToolAnswer,
     ToolCall,
-    ToolSpec,
     ToolStep,
     Turn,
     Unmetered,
     Unreadable,
     Usage,
 )
+from runcap.wire.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES, chat_cap_field
 
 __all__ = [
+    "CHAT",
     "DEFAULT_IMAGE_MODEL",
     "GENERATED_IMAGE_TOKENS",
-    "Api",
-    "BodyEncoder",
+    "MESSAGES",
+    "PROTOCOLS",
+    "RESPONSES",
+    "UNPARSED",
+    "BodyForm",
     "Conversation",
     "Conversations",
-    "Dialect",
+    "CountCall",
     "Ending",
+    "Endpoint",
+    "Json",
     "Meter",
-    "Prompt",
+    "Protocol",
     "ProviderError",
     "Reply",
     "Request",
+    "Returned",
+    "Said",
     "Tokens",
-    "ToolAnswer",
     "ToolCall",
-    "ToolSpec",
     "ToolStep",
     "Turn",
     "Unmetered",
     "Unreadable",
     "Usage",
-    "api_for",
-    "dialect",
-    "error_body",
-    "error_event",
-    "gpt_version",
+    "as_dict",
+    "as_dicts",
+    "as_text",
+    "chat_cap_field",
+    "count_at",
+    "dump",
+    "dump_text",
+    "find_host",
+    "is_for_model",
+    "is_openai",
+    "may_be_for_model",
+    "original_arguments",
+    "output_limits",
     "route",
+    "searches_by_itself",
 ]

@@ -12,7 +12,6 @@ from runcap.wire._values import Unreadable
 MAX_DEPTH = 200
 TOO_DEEP = f"the request body is nested more than {MAX_DEPTH} levels deep"
 
-_OPENINGS = {key: re.compile(rb'"%b"\s*:\s*\[' % key.encode()) for key in ("messages", "input")}
 _MAX_FALSE_OPENINGS = 8
 _ITEM_START = re.compile(r"[^\s,]")
 _decoder = json.JSONDecoder()
@@ -56,19 +55,23 @@ class Body:
             end = _decoder.raw_decode(text, start.start() if start else end)[1]
         return self.history[: self.skipped + len(text[:end].encode())]
 
-    def changed(self, changes: Json) -> bytes:
-        """This body with some fields set. The history's bytes are copied, never written again."""
-        fields = self.fields | changes
+    def rebuilt(self, fields: Json) -> bytes:
+        """A body of these fields and this history. The history's bytes are copied, never written again."""
         if self.opening is None:
             return dump(fields)
-        before = {key: fields.pop(key) for key in self.opening.fields}
+        fields = dict(fields)
+        before = {key: fields.pop(key) for key in self.opening.fields if key in fields}
         head = dump(before | {self.opening.key: []})[:-2]
         tail = b"]," + dump(fields)[1:] if fields else b"]}"
         return b"".join((head, self.history, tail))
 
+    def only(self, names: frozenset[str]) -> bytes:
+        """This body with none but these fields."""
+        return self.rebuilt({key: value for key, value in self.fields.items() if key in names})
+
 
 def find_opening(raw: bytes, key: str) -> Opening | None:
-    for found in islice(_OPENINGS[key].finditer(raw), _MAX_FALSE_OPENINGS):
+    for found in islice(re.finditer(rb'"%b"\s*:\s*\[' % key.encode(), raw), _MAX_FALSE_OPENINGS):
         try:
             # Two brackets close the body only if this key is at the top level, and not in a schema.
             fields = json.loads(raw[: found.end()] + b"]}")
@@ -100,7 +103,7 @@ def split(raw: bytes, opening: Opening, skip: int = 0) -> Body | None:
     return Body(raw, opening.fields | after, items[1:] if skip else items, opening, stop, skip)
 
 
-def parse_whole(raw: bytes, key: str | None) -> Body:
+def parse_whole(raw: bytes, key: str) -> Body:
     """For a body that `split` cannot take. `key` names its history, if it has one."""
     try:
         fields = json.loads(raw)
@@ -108,7 +111,7 @@ def parse_whole(raw: bytes, key: str | None) -> Body:
         raise Unreadable(f"the request body is not JSON ({error})") from None
     if not isinstance(fields, dict):
         raise Unreadable("the request body is not a JSON object")
-    history = fields.get(key)
+    history = fields.get(key) if key else None
     if history is None or isinstance(history, list):
         return Body(raw, fields, history or [])
     return Body(raw, fields, [{"role": "user", "content": history}])

@@ -7,33 +7,31 @@ Clients move their cache markers along the last few items, so with markers a sho
 """
 
 import re
-import threading
-import time
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from runcap.wire._apis import dialect
 from runcap.wire._body import TOO_DEEP, Body, find_opening, fingerprint, parse_whole, split
 from runcap.wire._bound import Bound, Setup, bound
-from runcap.wire._json import Json, as_dict, as_dicts, as_text
-from runcap.wire._recent import Recent
-from runcap.wire._request import Conversation, Request
-from runcap.wire._steps import Pending, follow
-from runcap.wire._survey import Survey, may_compact, survey_items
-from runcap.wire._values import Api, Reply, ToolStep, Turn, Unreadable
+from runcap.wire._estimate import InputEstimate
+from runcap.wire._json import Json, as_dicts, as_text
+from runcap.wire._models import Model, is_openai, model_at
+from runcap.wire._protocol import Protocol
+from runcap.wire._recent import Recent, lock
+from runcap.wire._request import Conversation, Endpoint, Request
+from runcap.wire._steps import Pending, Said, follow
+from runcap.wire._values import Reply, ToolStep, Turn, Unreadable
 
 MAX_REQUESTS = 1_024
 MAX_BODIES = 128
-MAX_BYTES = 64 * 2**20
 MAX_STORED_REPLIES = 8_192
 MAX_MODEL_CHARS = 512
-_LARGEST_OUTPUT_TOKENS = 128_000
+_MEMORY_BYTES = 2_000
+"""About what one remembered request takes."""
 _MARKED_ITEMS = 4
 _HEAD_BYTES = 512
 
 _CACHE_MARKER = re.compile(rb'"cache_control"\s*:\s*\{')
 _LONG_LIFETIME = re.compile(rb'"ttl"\s*:\s*"\d+h"')
-_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 _CACHES: tuple[Literal["short", "long"] | None, ...] = (None, "short", "long")
 
 
@@ -48,6 +46,10 @@ class _Memory:
     cache: int = 0
     """An index into `_CACHES`, for the markers in a stored history."""
     conversation: Conversation | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return _MEMORY_BYTES + self.pending.size
 
 
 @dataclass(slots=True)
@@ -66,51 +68,49 @@ class _Start:
 
 
 # History that a provider holds can be continued from any run, by the id of its last reply.
-_stored: Recent[_Memory] = Recent(MAX_STORED_REPLIES, MAX_BYTES)
-_stored_lock = threading.Lock()
+_stored: Recent[_Memory] = Recent(MAX_STORED_REPLIES)
 
 
 class Conversations:
     """The metered requests of one run. Bounded and thread-safe."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._requests: Recent[_Memory] = Recent(MAX_REQUESTS, MAX_BYTES)
-        self._bodies: Recent[_Start] = Recent(MAX_BODIES, MAX_BYTES)
+        self._requests: Recent[_Memory] = Recent(MAX_REQUESTS)
+        self._bodies: Recent[_Start] = Recent(MAX_BODIES)
 
-    def read(self, api: Api, body: bytes, host: str, path: str, port: int | None = None) -> Request:
-        """Raises `Unreadable` unless the body is a JSON object that names a model."""
-        path = path.partition("?")[0].rstrip("/")
+    def read(self, endpoint: Endpoint, body: bytes) -> Request:
+        """Raises `Unreadable` unless the body is a JSON object, and it or the path names a model."""
         try:
-            if api is Api.EMBEDDINGS:
-                request = _read_embeddings(body, host, path)
-            else:
-                request = self._read(api, body, host.lower(), path)
+            has_history = bool(endpoint.protocol.history_field)
+            request = self._read(endpoint, body) if has_history else _read_alone(endpoint, body)
         except RecursionError:
             raise Unreadable(TOO_DEEP) from None
-        request.port = port
+        request.region, request.stops_when_closed = endpoint.region, endpoint.row.stops_when_closed
+        endpoint.protocol.read_options(request)
+        request.refresh()
         return request
 
     def answered(self, request: Request, reply: Reply) -> None:
         """Learn from a whole reply how large its request really was."""
-        memory: _Memory | None = request.memory
-        if memory is None or not request.takes_output_cap:
+        if request.link is None or not request.takes_output_cap:
             return
         ids = {as_text(item.get("id")) for item in as_dicts(reply.body.get("output"))}
-        with self._lock:
+        with lock:
+            latest = self._requests.get(request.link)
             if reply.usage:
-                memory.bound.count(reply.usage)
+                request.bound.answered(reply.usage)
                 # The same history may have been sent again since, and either reply may be continued.
-                for one in (memory, self._requests.get(memory.link) or memory):
-                    one.bound.output_tokens = max(one.bound.output_tokens, reply.usage.output_tokens)
-                    one.bound.output_ids = frozenset(ids - {""})
-        _store(request, reply, memory)
+                for one in (request.bound, latest.bound if latest else request.bound):
+                    one.output_tokens = max(one.output_tokens, reply.usage.output_tokens)
+                    one.output_ids = frozenset(ids - {""})
+        _store(request, reply, latest.pending if latest else Pending())
 
-    def _read(self, api: Api, raw: bytes, host: str, path: str) -> Request:
-        key = api.history_field
-        body, known = self._parse(raw, key, hash((api, host)))
-        model = _model(body.fields, path)
-        root, stored = _root(api, host, body.fields)
+    def _read(self, endpoint: Endpoint, raw: bytes) -> Request:
+        protocol = endpoint.protocol
+        body, known = self._parse(raw, protocol, hash((protocol, endpoint.host)))
+        name, model = _model(endpoint, body.fields)
+        stored_id, is_shared = protocol.stored_history(body.fields)
+        root, stored = _root(endpoint, stored_id)
         links = [known.memory.link if known else root]
         for item in body.items:
             links.append(hash((links[-1], fingerprint(item))))
@@ -119,9 +119,11 @@ class Conversations:
         earlier = earlier or stored
         items = body.items[start:]
 
-        new = survey_items(items, model, host)
-        if earlier is None and _stored_id(body.fields):
-            new.hidden = "it continues history stored by the provider, which this process has not seen"
+        new = protocol.estimate_items(items, model)
+        if is_shared:
+            new.doubt = "it continues a conversation stored by the provider"
+        elif earlier is None and stored_id:
+            new.doubt = "it continues history stored by the provider, which this process has not seen"
         elif earlier is stored and stored:
             # Even with nothing new, the stored reply becomes input.
             new.tokens += 1
@@ -130,32 +132,35 @@ class Conversations:
         if earlier and earlier.setup_hash == setup_hash:
             setup = earlier.bound.setup
         else:
-            setup = Setup.of({k: v for k, v in body.fields.items() if k != key}, model, host)
-        with self._lock:
+            setup = Setup.of(
+                protocol, {k: v for k, v in body.fields.items() if k != protocol.history_field}, model
+            )
+        with lock:
             before = replace(earlier.bound) if earlier else None
-        steps, pending = follow(earlier.pending if earlier else Pending(), dialect(api).events(items))
+        steps, pending = follow(earlier.pending if earlier else Pending(), protocol.events(items))
         carried = known or stored
         marked = _cache(body.history[body.skipped :])
         cache = max(marked, carried.cache if carried else 0)
-        memory = _Memory(links[-1], bound(before, new, setup, body.fields, host), pending, setup_hash)
+        memory = _Memory(links[-1], bound(before, new, setup, body.fields), pending, setup_hash)
 
         conversation, extends = self._remember(memory, earlier, repeat)
-        if conversation.tip == memory.link and body.history and not _stored_id(body.fields):
+        if conversation.tip == memory.link and body.history and not stored_id:
             unmarked = self._before_markers(body, links, known, root) if marked else None
             self._keep(conversation, [unmarked, _Start(root, body.history, memory, cache)], len(raw))
         if earlier and not extends:
-            steps = _all_steps(api, body, stored)
-        request = _request(api, model, host, path, body, memory.bound)
-        request.steps, request.conversation, request.memory = tuple(steps), conversation, memory
+            steps = _all_steps(protocol, body, stored)
+        request = Request(endpoint=endpoint, model=name, known_model=model, parsed=body, bound=memory.bound)
+        request.steps, request.conversation, request.link = tuple(steps), conversation, memory.link
         request.cache = _CACHES[max(cache, _cache(around))]
         return request
 
-    def _parse(self, raw: bytes, key: str, root: int) -> tuple[Body, _Start | None]:
+    def _parse(self, raw: bytes, protocol: Protocol, root: int) -> tuple[Body, _Start | None]:
         """The body, and the remembered request whose history was skipped in parsing it."""
+        key = protocol.history_field
         opening = find_opening(raw, key)
         if opening is None:
             return parse_whole(raw, key), None
-        with self._lock:
+        with lock:
             bodies = self._bodies.newest_first()
         heads = (0, hash(raw[opening.start : opening.start + _HEAD_BYTES]))
         for known in [one for one in bodies if one.head in heads]:
@@ -167,13 +172,13 @@ class Conversations:
                 and raw.startswith(end, opening.start + len(history) - len(end))
                 and raw.startswith(history, opening.start)
                 and (body := split(raw, opening, len(history)))
-                and not _stored_id(body.fields)
+                and not protocol.stored_history(body.fields)[0]
             ):
                 return body, known
         return split(raw, opening) or parse_whole(raw, key), None
 
     def _longest_known(self, links: list[int], known: _Start | None) -> tuple[_Memory | None, int]:
-        with self._lock:
+        with lock:
             for count in range(len(links) - 1, 0, -1):
                 if memory := self._requests.get(links[count]):
                     return memory, count
@@ -189,14 +194,14 @@ class Conversations:
         )
 
     def _keep(self, conversation: Conversation, starts: list[_Start | None], size_bytes: int) -> None:
-        with self._lock:
+        with lock:
             for slot, start in enumerate(starts):
                 if start:
                     self._bodies.put((conversation, slot), start, size_bytes)
 
     def _remember(self, memory: _Memory, earlier: _Memory | None, repeat: bool) -> tuple[Conversation, bool]:
         """The request's conversation, and whether that has seen the steps up to `earlier`."""
-        with self._lock:
+        with lock:
             ours = self._requests.get(earlier.link) if earlier else None
             conversation = ours.conversation if ours else None
             extends = (
@@ -207,60 +212,31 @@ class Conversations:
             if not (repeat and extends):
                 conversation.tip = memory.link
             memory.conversation = conversation
-            self._requests.put(memory.link, memory, memory.pending.size)
+            self._requests.put(memory.link, memory, memory.size_bytes)
         return conversation, extends
 
 
-def _request(api: Api, model: str, host: str, path: str, body: Body, known: Bound) -> Request:
-    survey = known.history + known.setup.survey
-    request = Request(
-        api=api,
-        model=model,
-        host=host,
-        path=path,
-        time=time.time(),
-        input_tokens=known.tokens_with_margin,
-        unbounded=survey.unbounded or known.doubt,
-        audio_input=survey.audio,
-        searches=survey.searches,
-        other_models=survey.models,
-        image_model=survey.image_model,
-        parsed=body,
-    )
-    if not request.takes_output_cap:
-        request.unbounded = "compaction takes no output cap"
-    elif may_compact(body.fields, request.input_tokens, request.output_cap or _LARGEST_OUTPUT_TOKENS):
-        request.unbounded = "it may have the provider compact the history"
-    return request
+def _read_alone(endpoint: Endpoint, raw: bytes) -> Request:
+    """For a protocol whose requests have no history."""
+    body = parse_whole(raw, "")
+    name, model = _model(endpoint, body.fields)
+    setup = Setup(endpoint.protocol, model, endpoint.protocol.estimate_settings(body.fields, model), {}, "")
+    known = bound(None, InputEstimate(), setup, body.fields)
+    return Request(endpoint=endpoint, model=name, known_model=model, parsed=body, bound=known)
 
 
-def _read_embeddings(raw: bytes, host: str, path: str) -> Request:
-    body = parse_whole(raw, None)
-    model = _model(body.fields, path)
-    inputs = body.fields.get("input")
-    survey = survey_items(as_dicts(inputs), model, host) if as_dicts(inputs) else Survey()
-    # Some models wrap each input in a few tokens of their own.
-    wrapping = 8 * (len(inputs) if isinstance(inputs, list) else 1)
-    return Request(
-        api=Api.EMBEDDINGS,
-        model=model,
-        host=host.lower(),
-        path=path,
-        time=time.time(),
-        input_tokens=len(raw) + wrapping + survey.tokens,
-        unbounded=survey.unbounded or survey.hidden,
-        parsed=body,
-    )
-
-
-def _model(fields: Json, path: str) -> str:
-    deployment = _DEPLOYMENT.search(path)
-    model = as_text(fields.get("model")) or (deployment[1] if deployment else "")
-    if not model:
+def _model(endpoint: Endpoint, fields: Json) -> tuple[str, Model]:
+    """The name that decides what is served, and what is known of the model behind it."""
+    stated = as_text(fields.get("model"))
+    name = endpoint.model or stated
+    if not name:
         raise Unreadable("the request body names no model")
-    if len(model) > MAX_MODEL_CHARS or not model.isprintable():
+    if max(len(name), len(stated)) > MAX_MODEL_CHARS or not (name + stated).isprintable():
         raise Unreadable(f"the model's name is not printable text of at most {MAX_MODEL_CHARS} characters")
-    return model
+    price = endpoint.prices.get(name)
+    # A deployment's name need not tell its model, and then the body's is the best guess.
+    real = (price and price.like) or (name if is_openai(name) else stated or name)
+    return name, model_at(real, endpoint.row)
 
 
 def _cache(data: bytes | memoryview) -> int:
@@ -268,44 +244,30 @@ def _cache(data: bytes | memoryview) -> int:
     return 2 if _LONG_LIFETIME.search(data) else 1 if _CACHE_MARKER.search(data) else 0
 
 
-def _conversation_id(fields: Json) -> str:
-    conversation = fields.get("conversation")
-    return as_text(conversation) or as_text(as_dict(conversation).get("id"))
-
-
-def _stored_id(fields: Json) -> str:
-    """Names the history on the provider's side that comes before the body's own."""
-    previous = fields.get("previous_response_id") or as_dict(fields.get("thread")).get("previous_message_id")
-    return str(previous or _conversation_id(fields))
-
-
-def _root(api: Api, host: str, fields: Json) -> tuple[int, _Memory | None]:
+def _root(endpoint: Endpoint, stored_id: str) -> tuple[int, _Memory | None]:
     """The first link of a body's chain, and the stored history that it stands for."""
-    stored_id = _stored_id(fields)
     if not stored_id:
-        return hash((api, host)), None
-    with _stored_lock:
-        stored = _stored.get((host, stored_id))
-    return hash((api, host, stored_id, stored.link if stored else 0)), stored
+        return hash((endpoint.protocol, endpoint.host)), None
+    with lock:
+        stored = _stored.get((endpoint.host, stored_id))
+    return hash((endpoint.protocol, endpoint.host, stored_id, stored.link if stored else 0)), stored
 
 
-def _store(request: Request, reply: Reply, memory: _Memory) -> None:
-    fields = request.parsed.fields
-    thread = request.api is Api.ANTHROPIC and bool(fields.get("thread"))
-    if not (thread or (request.api is Api.RESPONSES and fields.get("store") is not False)):
+def _store(request: Request, reply: Reply, pending: Pending) -> None:
+    """Remember an exchange that the provider has stored, for the request that continues it."""
+    ids, keeps_setup = request.protocol.stored_as(request, reply)
+    if not ids or request.link is None:
         return
-    speech = dialect(request.api)
-    _, pending = follow(memory.pending, speech.events(speech.assistant(reply)))
-    # A thread keeps its system prompt and tools, cache markers and all.
-    cache = _CACHES.index(request.cache) if thread else 0
-    stored = _Memory(
-        memory.link, memory.bound.as_stored(reply.usage, keeps_setup=thread), pending, cache=cache
-    )
-    with _stored_lock:
-        for name in filter(None, (as_text(reply.body.get("id")), _conversation_id(fields))):
-            _stored.put((request.host, name), stored, pending.size)
+    _, pending = follow(pending, [Said(reply.text), *reply.tool_calls])
+    # Settings that are kept include their cache markers.
+    cache = _CACHES.index(request.cache) if keeps_setup else 0
+    stored_bound = request.bound.as_stored(reply.usage, keeps_setup=keeps_setup)
+    stored = _Memory(request.link, stored_bound, pending, cache=cache)
+    with lock:
+        for name in filter(None, ids):
+            _stored.put((request.endpoint.host, name), stored, stored.size_bytes)
 
 
-def _all_steps(api: Api, body: Body, stored: _Memory | None) -> list[ToolStep | Turn]:
+def _all_steps(protocol: Protocol, body: Body, stored: _Memory | None) -> list[ToolStep | Turn]:
     whole = split(body.raw, body.opening) if body.opening and body.skipped else None
-    return follow(stored.pending if stored else Pending(), dialect(api).events((whole or body).items))[0]
+    return follow(stored.pending if stored else Pending(), protocol.events((whole or body).items))[0]

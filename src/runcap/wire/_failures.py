@@ -8,6 +8,10 @@ from runcap.wire._values import ProviderError
 MAX_MESSAGE_CHARS = 2_000
 
 _NO_MONEY = re.compile(r"spend_limit|usage_limit|credit_balance|insufficient_(quota|balance|credit)|billing")
+_TOO_LONG = re.compile(
+    r"context[_ ](length|window|size|limit)|(prompt|input) is too long"
+    r"|too many (input )?tokens|input token count"
+)
 # An error inside a 200 has no status, so its words stand in for one. Any other is taken for a fault.
 _STATUSES = (
     (re.compile(r"rate_limit|slow_down|too_many_requests|resource_exhausted"), 429),
@@ -15,7 +19,7 @@ _STATUSES = (
     (
         re.compile(
             r"invalid|authentication|permission|not_found|too_large|context_length|policy|content_filter"
-            r"|unsupported|image_"
+            r"|unsupported|image|mismatch"
         ),
         400,
     ),
@@ -44,4 +48,5 @@ def failure(status: int, body: Json | None, text: str = "") -> ProviderError | N
         code=codes[0][:100] if codes else str(status),
         retryable=not no_money and (status in (408, 409, 429) or status >= 500),
         fault=not no_money and status >= 500,
+        too_long=status in (400, 413, 422) and bool(_TOO_LONG.search(f"{words} {message.lower()}")),
     )

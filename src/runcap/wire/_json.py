@@ -38,6 +38,19 @@ def count_at(value: object, *path: str) -> int:
     return as_count(value) or 0
 
 
+def value_at(fields: Json, path: str) -> Any:
+    """A dot in `path` leads into an object."""
+    key, _, rest = path.partition(".")
+    return value_at(as_dict(fields.get(key)), rest) if rest else fields.get(key)
+
+
+def with_value(fields: Json, path: str, value: object) -> Json:
+    """A copy with the field at `path` set, or removed if `value` is None."""
+    key, _, rest = path.partition(".")
+    value = with_value(as_dict(fields.get(key)), rest, value) if rest else value
+    return fields | {key: value} if value is not None else {k: v for k, v in fields.items() if k != key}
+
+
 def dump_text(value: object) -> str:
     return _encoder.encode(value)
 

@@ -4,28 +4,20 @@ import base64
 import re
 import struct
 
-CLAUDE_IMAGE_TOKENS = 4_800
-TILED_MINI_IMAGE_TOKENS = 48_200
-"""gpt-4o-mini bills 2,833 tokens an image and 5,667 for each of up to eight tiles."""
 FULL_SIZE_IMAGE_TOKENS = 36_100
 SCALED_IMAGE_TOKENS = 5_000
 """The most among models that scale or tile an image, whatever its size."""
 GENERATED_IMAGE_TOKENS = 6_300
-"""What gpt-image-1 writes for its largest and finest image. Stands in where a reply gives no count."""
-PDF_PAGE_TOKENS = 3_000 + CLAUDE_IMAGE_TOKENS
+"""The tokens of a large, fine image. This stands in where a reply gives no count."""
+PDF_PAGE_TOKENS = 7_800
+"""A page is read twice, as text and as an image."""
 
 _HEADER_CHARS = 200_000
 _PAGE = re.compile(rb"/Type\s*/Page\b")
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
-def image_tokens(data: str, model: str, host: str) -> int:
-    model = model.lower()
-    if "claude" in model:
-        return CLAUDE_IMAGE_TOKENS
-    # An Azure deployment's name can hide any model.
-    if "4o-mini" in model or ("azure" in host and not model.startswith("gpt-")):
-        return TILED_MINI_IMAGE_TOKENS
+def image_tokens(data: str) -> int:
     size = _pixels(_decode(data[:_HEADER_CHARS]))
     if size is None:
         return FULL_SIZE_IMAGE_TOKENS

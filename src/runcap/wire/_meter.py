@@ -1,44 +1,60 @@
 """Reads one reply as it passes, and holds back its end until the call has been settled."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import replace
 
-from runcap.wire._apis import dialect
 from runcap.wire._failures import failure
-from runcap.wire._json import Json, as_dicts, as_text, count_at, parse_object
+from runcap.wire._framing import END_MARK, Frame
+from runcap.wire._json import as_text, parse_object
 from runcap.wire._request import Request
-from runcap.wire._values import Api, Ending, ProviderError, Reply, Usage
+from runcap.wire._values import USUAL_FORM, BodyForm, Ending, ProviderError, Reply, Usage
 
-# A carriage return ends an event only once the next byte shows that no line feed belongs to it.
-_EVENT_END = re.compile(rb"\n\n|[\r\n]\r(?:\n|(?=[^\n]))")
-_USUAL_EVENT = re.compile(rb"(?:event: ([\w.]++)\n)?data: ([^\r\n]*+)\n\n")
-"""Nearly every event, found and split in one step."""
-_IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]*+)?(?:\r?\n|\r(?=[^\n])))*+")
-_DONE = b"[DONE]"
+_REQUEST_ID_HEADERS = ("request-id", "x-request-id", "x-amzn-requestid", "apim-request-id")
+_SHOULD_RETRY = {"true": True, "false": False}
 
 
 class Meter:
     """Takes the decompressed bytes of one reply. Nothing in them can make it raise."""
 
-    def __init__(self, request: Request, status: int, content_type: str, sent_cap: int | None = None) -> None:
-        self._sent_cap = sent_cap
+    def __init__(
+        self,
+        request: Request,
+        status: int,
+        headers: Mapping[str, str],
+        sent_cap: int | None = None,
+        form: BodyForm = USUAL_FORM,
+    ) -> None:
+        """`headers` must find names in lower case. `sent_cap` and `form` say how the body was sent."""
         self.status = status
-        kind = content_type.lower()
-        streams = "event-stream" in kind or (request.stream and "json" not in kind)
-        self.is_stream = streams and 200 <= status < 300 and request.api is not Api.EMBEDDINGS
         self.done = False
         """Whether a stream's terminal event has been seen. An error event is one."""
-        self._api = request.api
-        self._hides_usage = request.adds_usage_chunk
-        self._stream = dialect(request.api).stream() if self.is_stream else None
+        self._protocol = protocol = request.protocol
+        self._headers = headers
+        self._sent_cap = sent_cap
+        content_type = headers.get("content-type", "").lower()
+        self._framing = protocol.framing(content_type, request) if 200 <= status < 300 else None
+        self._stream = protocol.stream(request, form) if self._framing else None
+        self.is_stream = self._stream is not None
         self._held = bytearray()
-        self._single_choice = request.choices == 1
-        self._awaits_usage = False
-        """Callers leave a Chat stream at its `finish_reason`, so that waits for the usage behind it."""
         self._late: list[bytes | bytearray] = []
         self._body = bytearray()
         self._error: ProviderError | None = None
         self._reply: Reply | None = None
+
+    @property
+    def request_id(self) -> str | None:
+        """The provider's own name for this request, which its support asks for."""
+        return next(filter(None, map(self._headers.get, _REQUEST_ID_HEADERS)), None)
+
+    @property
+    def arrived_tokens(self) -> int:
+        """An upper bound on the output tokens that a stream has shown. Hidden reasoning is not among them."""
+        return self._stream.output.total_bytes if self._stream else 0
+
+    def partial_usage(self) -> Usage | None:
+        """The counts that an unfinished stream has reported so far. Its output may be far above them."""
+        usage = self._protocol.read(self._stream.body(), self._headers, None).usage if self._stream else None
+        return usage if usage and usage.input_tokens else None
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what may be passed on now: whole events, up to but without the terminal one."""
@@ -48,27 +64,23 @@ class Meter:
                 self._held += chunk
             return b"" if self._held else chunk
         self._reply = None
-        held = self._held
+        held, stream, framing = self._held, self._stream, self._framing
         searched = max(0, len(held) - 2)
         held += chunk
-        if self._stream is None:
+        if stream is None or framing is None:
             self._body += chunk
             return b""
         passed: list[bytes | bytearray] = []
         start = 0
-        while True:  # each turn takes one event
-            if start >= searched and (found := _USUAL_EVENT.match(held, start)):
-                shown = self._read_event(*found.groups(b""))
-            elif found := _EVENT_END.search(held, max(start, searched)):
-                shown = self._read_event(*_fields(bytes(held[start : found.end()])))
-            if not found or self.done:
+        while frame := framing.next_frame(held, start, searched):
+            shown = self._read_frame(frame)
+            if self.done:
                 break
-            event, start = held[start : found.end()], found.end()
-            (self._late if self._awaits_usage else passed).append(event if shown else _idle_lines(event, 0))
-        # A keep-alive comment need not be followed by an empty line.
-        idle = _idle_lines(held, start)
-        (self._late if self._awaits_usage else passed).append(idle)
-        del held[: start + len(idle)]
+            event, start = held[start : frame.end], frame.end
+            (self._late if stream.finishing else passed).append(event if shown else framing.filler(event, 0))
+        filler = framing.filler(held, start)
+        (self._late if stream.finishing else passed).append(filler)
+        del held[: start + len(filler)]
         return b"".join(passed)
 
     def rest(self) -> bytes:
@@ -92,99 +104,59 @@ class Meter:
                 self._reply = self._read_stream() if self._stream else self._read_body()
             except RecursionError:
                 self._reply = Reply()
-            if self._hides_truncation(self._reply):
-                self._reply = replace(self._reply, ending=Ending.TRUNCATED)
         return self._reply
 
-    def _hides_truncation(self, reply: Reply) -> bool:
-        """llama.cpp's Responses have no `incomplete_details`, and say "completed" at the cap too."""
-        cannot_say = self._api is Api.RESPONSES and "incomplete_details" not in reply.body
-        used_all = reply.usage is not None and reply.usage.output_tokens == self._sent_cap
-        return cannot_say and used_all and reply.ending is Ending.DONE
-
-    def _read_event(self, name: bytes, data: bytes) -> bool:
-        """Whether the caller should see this event."""
+    def _read_frame(self, frame: Frame) -> bool:
+        """Whether the caller should see this frame."""
+        name, data, _ = frame
         if not data or self._stream is None:
             return True
-        if data.rstrip() == _DONE:
+        if data.rstrip() == END_MARK:
             self._stream.close()
             self.done |= self._stream.ended
             return True
-        payload = parse_object(data)
-        if name == b"error" and not (payload and (payload.get("error") or payload.get("type") == "error")):
-            payload = {"error": payload or data.decode(errors="replace")}
-        if payload is None:
+        event = parse_object(data)
+        if name == b"error" and not (event and (event.get("error") or event.get("type") == "error")):
+            event = {"error": event or data.decode(errors="replace")}
+        if event is None:
             return True
-        error = failure(self.status, payload)
-        self._stream.add(payload)
+        error = failure(self.status, event)
+        self._stream.add(event)
         self._error = self._error or error
         self.done |= self._stream.ended or error is not None
-        if self._hides_usage and self._single_choice:
-            self._awaits_usage |= any(one.get("finish_reason") for one in as_dicts(payload.get("choices")))
-        only_usage = payload.get("usage") and not payload.get("choices") and error is None
-        return not (self._hides_usage and only_usage)
+        return error is not None or not self._stream.hides(event)
 
     def _read_stream(self) -> Reply:
-        assert self._stream is not None
+        stream = self._stream
+        assert stream and self._framing
         # Some servers close the stream without the empty line that ends its last event.
-        if not self.done and self._is_terminal(last := bytes(self._held)):
-            self._read_event(*_fields(last))
-        reply = dialect(self._api).read(self._stream.body())
-        error = self._error or reply.error or failure(self.status, reply.body)
+        last = None if self.done else self._framing.unfinished(bytes(self._held))
+        if last and (last.data.rstrip() == END_MARK or parse_object(last.data)):
+            self._read_frame(last)
+        reply = self._protocol.read(stream.body(), self._headers, self._sent_cap)
         calls = tuple(
-            replace(call, arguments=self._stream.broken_arguments.get(call.id, call.arguments))
+            replace(call, arguments=stream.broken_arguments.get(call.id, call.arguments))
             for call in reply.tool_calls
         )
-        usage = reply.usage if self._stream.usage_is_final else None
-        return _judged(replace(reply, whole=self._stream.ended, usage=usage, tool_calls=calls), error)
-
-    def _is_terminal(self, event: bytes) -> bool:
-        data, trial = _fields(event)[1], dialect(self._api).stream()
-        if data.rstrip() == _DONE:
-            trial.close()
-        else:
-            trial.add(parse_object(data) or {})
-        return trial.ended
+        usage = reply.usage if stream.usage_is_final else None
+        reply = replace(reply, whole=stream.ended, usage=usage, tool_calls=calls)
+        return self._judged(reply, self._error or reply.error or failure(self.status, reply.body))
 
     def _read_body(self) -> Reply:
         body = parse_object(self._body)
         error = failure(self.status, body, self._body[:2_000].decode(errors="replace"))
-        if body is None:
-            return Reply(error=error)
-        reply = _read_embeddings(body) if self._api is Api.EMBEDDINGS else dialect(self._api).read(body)
-        return _judged(reply, error or reply.error)
+        reply = Reply() if body is None else self._protocol.read(body, self._headers, self._sent_cap)
+        return self._judged(reply, error or reply.error)
 
-
-def _judged(reply: Reply, error: ProviderError | None) -> Reply:
-    whole = reply.whole and error is None
-    return replace(
-        reply,
-        whole=whole,
-        error=error,
-        ending=reply.ending if error is None else Ending.UNKNOWN,
-        # No prompt is empty, so a count of zero is a placeholder.
-        usage=reply.usage if reply.usage and reply.usage.input_tokens else None,
-        model=as_text(reply.body.get("model")) or None,
-    )
-
-
-def _read_embeddings(body: Json) -> Reply:
-    tokens = count_at(body, "usage", "prompt_tokens") or count_at(body, "usage", "total_tokens")
-    return Reply(whole="data" in body, usage=Usage(input_tokens=tokens), ending=Ending.DONE, body=body)
-
-
-def _idle_lines(data: bytes | bytearray, start: int) -> bytes:
-    """The comments and empty lines at this place."""
-    found = _IDLE_LINES.match(data, start)
-    return bytes(found[0]) if found else b""
-
-
-def _fields(event: bytes) -> tuple[bytes, bytes]:
-    """An event's name and data."""
-    name, data = b"", []
-    for line in event.removeprefix(b"\xef\xbb\xbf").splitlines():
-        if line.startswith(b"data:"):
-            data.append(line[5:].removeprefix(b" "))
-        elif line.startswith(b"event:"):
-            name = line[6:].strip()
-    return name, b"\n".join(data)
+    def _judged(self, reply: Reply, error: ProviderError | None) -> Reply:
+        if error and (asked := self._headers.get("x-should-retry")) in _SHOULD_RETRY:
+            error = replace(error, retryable=_SHOULD_RETRY[asked])
+        return replace(
+            reply,
+            whole=reply.whole and error is None,
+            error=error,
+            ending=reply.ending if error is None else Ending.UNKNOWN,
+            # No prompt is empty, so a count of zero is a placeholder.
+            usage=reply.usage if reply.usage and reply.usage.input_tokens else None,
+            model=reply.model or as_text(reply.body.get("model")) or None,
+        )

@@ -1,11 +1,21 @@
-"""What a model's name tells."""
+"""The table of models: what a model's name tells, apart from its price."""
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
+
+from runcap._hosts import Host
+
+DEFAULT_IMAGE_MODEL = "gpt-image-2.6-sunburst"
 
 _OPENAI = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt-|codex-|computer-use|o\d+(-|:|$))")
-_GPT_VERSION = re.compile(r"\bgpt-(\d)(?:\.(\d+))?(?!\d)")
+_ANTHROPIC_OR_GOOGLE = re.compile(r"(^|[./])(claude|gemini)")
 _SEARCHES = re.compile(r"-search-(preview|api)|deep-research|:online$|(^|/)(compound|sonar)(-|$)")
+_PICKED_BY_ROUTER = re.compile(r"(^|/)(auto|model-router)$")
+
+_CLAUDE_IMAGE_TOKENS = 4_800
+_TILED_MINI_IMAGE_TOKENS = 48_200
+"""gpt-4o-mini bills 2,833 tokens an image and 5,667 for each of up to eight tiles."""
 
 # Models that reject a cap of 16,000: (name, largest output cap, window that prompt and cap must share).
 _SMALL = (
@@ -23,15 +33,34 @@ _SMALL = (
 )
 
 
+class Model(NamedTuple):
+    """What is known of a model at a host."""
+
+    name: str
+    strict: bool
+    """Whether a field that is not known to be safe makes a request unbounded."""
+    image_tokens: int | None
+    """The most that an image counts, if that does not depend on its size."""
+    is_routed: bool
+    """A router picks the real model, or its price."""
+
+
+@lru_cache(maxsize=256)
+def model_at(name: str, host: Host) -> Model:
+    name = name.lower()
+    image_tokens = None
+    if "claude" in name:
+        image_tokens = _CLAUDE_IMAGE_TOKENS
+    elif "4o-mini" in name or (host.has_deployments and not name.startswith("gpt-")):
+        image_tokens = _TILED_MINI_IMAGE_TOKENS
+    # These makers keep adding fields that spend. A self-hosted server's own fields only steer its sampling.
+    strict = host.strict or is_openai(name.rpartition("/")[2]) or bool(_ANTHROPIC_OR_GOOGLE.search(name))
+    return Model(name, strict, image_tokens, host.is_router or bool(_PICKED_BY_ROUTER.search(name)))
+
+
 def is_openai(model: str) -> bool:
     """Whether this is one of the families that only OpenAI and its resellers serve."""
     return bool(_OPENAI.match(model.lower()))
-
-
-def gpt_version(model: str) -> tuple[int, int]:
-    """(5, 6) for gpt-5.6-sol; (0, 0) for a model of another family."""
-    found = _GPT_VERSION.search(model.lower())
-    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
 
 def searches_by_itself(model: str) -> bool:

@@ -1,23 +1,43 @@
-"""A metered request, and the only two changes that are ever made to one."""
+"""A metered request, and the few changes that are ever made to one."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
+from runcap._hosts import Host
+from runcap._settings import Price
 from runcap.wire._body import Body
-from runcap.wire._json import Json, as_count, as_dict, count_at
-from runcap.wire._models import is_openai, output_limits
-from runcap.wire._values import Api, ToolStep, Turn
-
-_CAP_FIELDS = {
-    Api.ANTHROPIC: ("max_tokens",),
-    Api.RESPONSES: ("max_output_tokens",),
-    Api.CHAT: ("max_completion_tokens", "max_tokens"),
-    Api.EMBEDDINGS: (),
-}
-_RESPONSES_MIN_CAP = 16
+from runcap.wire._bound import Bound
+from runcap.wire._json import dump_text, parse_object, value_at, with_value
+from runcap.wire._models import Model, output_limits
+from runcap.wire._protocol import Protocol
+from runcap.wire._values import USUAL_FORM, BodyForm, CountCall, Reply, ToolStep, Turn
 
 
-@dataclass(eq=False)
+class Endpoint(NamedTuple):
+    """Where a request for a model goes, and all that its path and headers tell."""
+
+    protocol: Protocol
+    host: str
+    port: int | None
+    path: str
+    """As it is sent, with its escapes, and with no query."""
+    row: Host
+    """The host's row in the table, which is `UNLISTED` if it has none."""
+    region: str | None = None
+    """The region in the host's name."""
+    model: str | None = None
+    """The model or deployment in the path."""
+    credential: str = ""
+    """A hash that tells accounts apart. The key itself is never kept."""
+    signed: bool = False
+    """Whether a signature covers the body, so that a changed body must be signed again."""
+    prices: Mapping[str, Price] = {}
+    """The user's prices, of which `like` says what model a name stands for."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Conversation:
     """One object for all the requests that extend one history, step by step."""
 
@@ -27,134 +47,136 @@ class Conversation:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Request:
-    api: Api
+    endpoint: Endpoint
     model: str
-    host: str
-    port: int | None = None
-    path: str
-    time: float
+    """The name that decides what is served: the path's if it has one, or else the body's."""
+    known_model: Model
+    """What is known of the model behind that name."""
+    parsed: Body = field(repr=False)
+    bound: Bound = field(repr=False)
+    time: float = field(default_factory=time.time)
     """When it was read. Prices can depend on the date and the hour."""
-    input_tokens: int
-    """An upper bound on what the body shows or the memory knows."""
-    unbounded: str | None = None
-    """Why it has no ceiling that the body shows, as a clause: "it refers to media by URL or file id"."""
+    link: int | None = field(default=None, repr=False)
+    """Identifies its history to `Conversations`."""
     steps: tuple[ToolStep | Turn, ...] = field(default=(), repr=False)
     """Those that are new since the request that this one continues."""
     conversation: Conversation = field(default_factory=Conversation)
     cache: Literal["short", "long"] | None = None
     """The longest cache lifetime that it asks for."""
-    audio_input: bool = False
-    searches: int = 0
-    """How many paid searches to allow for."""
-    other_models: tuple[str, ...] = ()
-    """Advisors and fallbacks."""
-    image_model: str | None = None
-    parsed: Body = field(repr=False)
-    memory: Any = field(default=None, repr=False)
-    """What `Conversations` remembers of it."""
+
+    # These are set by `refresh`.
+    input_tokens: int = 0
+    """An upper bound on what the body shows, the memory knows or the host has counted."""
+    unbounded: str | None = None
+    """Why it has no ceiling that the body shows, as a clause: "it refers to media by URL or file id"."""
+    counted: bool = False
+    """Whether `input_tokens` rests on the host's count of this very request."""
+
+    # These are set by the protocol.
+    stream: bool = False
+    stops_when_closed: bool = False
+    """Whether closing its stream stops the model and the bill."""
+    unmetered: str | None = None
+    """The name of a mode whose usage never comes back in the reply."""
+    choices: int = 1
+    tier: str | None = None
+    """The service tier or speed that it asks for, unless the account's own setting decides."""
+    region: str | None = None
+    audio_output: bool = False
+    uncapped_tokens: int = 0
+    """Output that is billed on top of what the cap limits."""
+    generates: bool = True
+    takes_output_cap: bool = True
+    lowest_cap: int = 1
+    """The lowest cap that the provider accepts beside the request's other fields."""
 
     @property
-    def stream(self) -> bool:
-        return bool(self.parsed.fields.get("stream"))
+    def protocol(self) -> Protocol:
+        return self.endpoint.protocol
 
     @property
-    def unmetered(self) -> str | None:
-        """The name of a mode whose usage never comes back in the reply."""
-        return next((key for key in ("background", "deferred") if self.parsed.fields.get(key)), None)
+    def expected_tokens(self) -> int:
+        """The best guess at the real input tokens. It is no bound."""
+        return min(self.bound.expected_tokens, self.input_tokens)
 
     @property
-    def choices(self) -> int:
-        return max(1, count_at(self.parsed.fields, "n"), count_at(self.parsed.fields, "best_of"))
+    def cached_tokens(self) -> int:
+        """How many of those the cache is expected to serve, going by the conversation's last reply."""
+        return min(self.bound.cached_tokens, self.expected_tokens)
 
     @property
-    def tier(self) -> str | None:
-        """OpenAI's `service_tier` or Anthropic's `speed`, unless the account's own setting decides."""
-        tier = self.parsed.fields.get("speed" if self.api is Api.ANTHROPIC else "service_tier")
-        return None if tier in (None, "auto") else str(tier)
+    def expected_output_tokens(self) -> int | None:
+        """The output of the conversation's last reply, if it has had one."""
+        return self.bound.last_output_tokens
 
     @property
-    def region(self) -> str | None:
-        """Anthropic's `inference_geo`, or the region in an OpenAI host's name."""
-        region, found, _ = self.host.partition(".api.openai.com")
-        return region if found else str(self.parsed.fields.get("inference_geo") or "") or None
-
-    @property
-    def audio_output(self) -> bool:
-        return bool(self.parsed.fields.get("audio"))
-
-    @property
-    def predicted_tokens(self) -> int:
-        """A prediction's rejected tokens are billed as output, on top of those that the cap limits."""
-        prediction = self.parsed.fields.get("prediction")
-        return len(str(prediction).encode(errors="replace")) if prediction else 0
-
-    @property
-    def takes_output_cap(self) -> bool:
-        return self.api is not Api.EMBEDDINGS and not self.path.endswith("/compact")
+    def caps(self) -> dict[str, int | None]:
+        """The cap in each field that the caller used. None stands for no limit."""
+        values = {key: value_at(self.parsed.fields, key) for key in self.protocol.cap_fields}
+        return {key: self.protocol.cap_in(value) for key, value in values.items() if value is not None}
 
     @property
     def output_cap(self) -> int | None:
         """As asked. Of two, the larger, since hosts differ on which they obey."""
-        caps = [self._cap_in(key) for key in self._cap_fields_used()]
+        caps = self.caps.values()
         return None if not caps or None in caps else max(cap or 0 for cap in caps)
 
     @property
     def min_output_cap(self) -> int:
         """The lowest cap that keeps the request valid."""
-        if not self.takes_output_cap:
-            return 0
-        fields = self.parsed.fields
-        budget = count_at(fields, "thinking", "budget_tokens") or count_at(fields, "reasoning", "max_tokens")
-        lowest = max(budget + 1, _RESPONSES_MIN_CAP if self.api is Api.RESPONSES else 1)
         asked = self.output_cap
-        return lowest if asked is None else min(lowest, asked)
+        return min(self.lowest_cap, self.lowest_cap if asked is None else asked) * self.takes_output_cap
 
     @property
     def max_output_cap(self) -> int | None:
         """The model's own maximum, where it is known to be small and the request has no cap."""
-        return output_limits(self.model)[0] if self.output_cap is None else None
+        return output_limits(self.known_model.name)[0] if self.output_cap is None else None
 
-    @property
-    def adds_usage_chunk(self) -> bool:
-        """Whether this is a Chat stream that must be asked for its usage."""
-        # Mistral always reports usage, and rejects fields that it does not know.
-        if self.api is not Api.CHAT or not self.stream or self.host.endswith("mistral.ai"):
-            return False
-        return not as_dict(self.parsed.fields.get("stream_options")).get("include_usage")
+    def refresh(self) -> None:
+        """Derive the input tokens and `unbounded` from the bound."""
+        self.input_tokens = self.bound.tokens_with_margin
+        self.unbounded = self.bound.estimate.unbounded or self.bound.doubt
+        if self.generates and not self.takes_output_cap:
+            self.unbounded = "it takes no output cap"
+        elif self.protocol.compacts(self):
+            self.unbounded = "it may have the provider compact the history"
 
-    def body(self, output_cap: int | None) -> bytes:
-        """The bytes to send. A cap is only ever lowered or added; None leaves it as it is."""
-        changes = self._cap_changes(output_cap) if output_cap is not None and self.takes_output_cap else {}
-        if self.adds_usage_chunk:
-            options = as_dict(self.parsed.fields.get("stream_options"))
-            changes["stream_options"] = options | {"include_usage": True}
-        return self.parsed.changed(changes) if changes else self.parsed.raw
+    def count_call(self) -> CountCall | None:
+        """The call that asks the host for this request's input tokens. None if a count cannot help."""
+        can_help = self.endpoint.row.counts and self.takes_output_cap and not self.counted
+        return self.protocol.count_call(self) if can_help and not self.bound.estimate.unbounded else None
 
-    def _cap_fields_used(self) -> list[str]:
-        return [key for key in _CAP_FIELDS[self.api] if self.parsed.fields.get(key) is not None]
+    def take_count(self, reply_body: bytes) -> bool:
+        """Bound the request by the reply to `count_call`. Returns False if that holds no count."""
+        if tokens := self.protocol.read_count(parse_object(reply_body) or {}):
+            self.bound.settle(tokens)
+            self.counted = True
+            self.refresh()
+        return bool(tokens)
 
-    def _cap_in(self, key: str) -> int | None:
-        cap = as_count(self.parsed.fields[key])
-        # Zero warms Anthropic's cache. To some compatible servers it means no limit, as -1 does.
-        return cap if self.api is Api.ANTHROPIC else cap or None
+    def body(self, output_cap: int | None, form: BodyForm = USUAL_FORM) -> bytes:
+        """The bytes to send. A cap is never raised or dropped, and None leaves its fields as they are."""
+        fields = self.parsed.fields | self.protocol.additions(self, form)
+        if output_cap is not None and (cap := self._cap_to_send(output_cap)) is not None:
+            asked = self.caps
+            for key, stays in self.protocol.cap_fields_to_set(self, form).items():
+                lowest = min(cap, asked.get(key) or cap)
+                fields = with_value(fields, key, lowest if stays else None)
+        return self.parsed.raw if fields == self.parsed.fields else self.parsed.rebuilt(fields)
 
-    def _cap_changes(self, cap: int) -> Json:
-        cap = max(cap, self.min_output_cap)
-        if used := self._cap_fields_used():
-            return {key: cap for key in used if (asked := self._cap_in(key)) is None or cap < asked}
-        largest, window = output_limits(self.model)
-        if largest is not None and cap >= largest:
-            if window is not None and self.input_tokens + largest > window:
-                # A cap that may not fit beside the prompt would be rejected, and the model cannot pass it.
-                return {}
-            cap = largest
-        return {cap_field(self.api, self.model, self.host): cap}
+    def form_after(self, status: int, reply: Reply, cap: int | None, form: BodyForm) -> BodyForm | None:
+        """Another form to send, if this rejection may be due to what runcap changed in the body."""
+        if status not in (400, 422) or reply.error is None or reply.error.too_long:
+            return None
+        other = self.protocol.form_after(self, f"{reply.error.message} {dump_text(reply.body)}", form)
+        return other if other and self.body(cap, other) != self.body(cap, form) else None
 
-
-def cap_field(api: Api, model: str, host: str) -> str:
-    """The name under which this host obeys an output cap."""
-    if api is not Api.CHAT:
-        return _CAP_FIELDS[api][0]
-    # OpenAI's reasoning models reject the old name. Many compatible servers silently ignore the new one.
-    openai = is_openai(model) or "openai.com" in host or "azure" in host
-    return "max_completion_tokens" if openai else "max_tokens"
+    def _cap_to_send(self, cap: int) -> int | None:
+        cap, asked = max(cap, self.min_output_cap), self.output_cap
+        largest, window = output_limits(self.known_model.name)
+        if not self.takes_output_cap:
+            return None
+        if self.caps or largest is None or cap < largest:
+            return cap if asked is None else min(cap, asked)
+        # A cap that may not fit beside the prompt would be rejected, and the model cannot pass it anyway.
+        return None if window is not None and self.input_tokens + largest > window else largest

@@ -1,21 +1,26 @@
-"""Which endpoints are metered, which are free, and the names of the rest."""
+"""Which requests are for a model, which endpoints are metered, which are free, and the names of the rest."""
 
+import hashlib
 import re
+from collections.abc import Mapping
 from functools import lru_cache
+from urllib.parse import unquote
 
-from runcap.wire._values import Api, Unmetered
+from runcap._hosts import HOSTS, UNLISTED, Host, listed_host
+from runcap._settings import Settings
+from runcap.wire._json import as_text, parse_object
+from runcap.wire._protocol import Protocol
+from runcap.wire._request import Endpoint
+from runcap.wire._values import Unmetered
+from runcap.wire.protocols import PROTOCOLS
 
-_METERED = {
-    "/chat/completions": Api.CHAT,
-    "/responses": Api.RESPONSES,
-    "/responses/compact": Api.RESPONSES,
-    "/embeddings": Api.EMBEDDINGS,
-    "/v1/messages": Api.ANTHROPIC,
-}
+_READ_ONLY = ("GET", "HEAD", "DELETE", "OPTIONS")
+_ENDS_WORK = re.compile(r"[/:](cancel|archive|pause|stop|hangup|reject)$")
 _FREE = re.compile(
-    r"/(count_tokens|input_tokens|moderations|cancel|oauth2?(/v[\d.]+)?/token|models"
-    r"|files|uploads(/[^/]+/(parts|complete))?"
-    r"|conversations(/conv_[^/]+(/items)?)?|skills(/[^/]+/versions)?)$"
+    r"/(count_tokens|input_tokens|moderations|oauth2?(/v[\d.]+)?/token|models|chat/completions/[^/]+"
+    r"|files|uploads(/[^/]+/(parts|complete))?|conversations(/conv_[^/]+(/items)?)?)$"
+    r"|(^|/v1)/(organizations?|projects/[^/]+/(groups|roles|users)|compliance|user_profiles|webhook_endpoints"
+    r"|vaults|tunnels|memory_stores|skills|fine_tuning/checkpoints)(/|$)"
 )
 _NAMES = {
     "batches": "batches",
@@ -35,19 +40,79 @@ _NAMES = {
     "completions": "completions",
     "complete": "completions",
 }
+_RESOURCE = re.compile(r".*/v\d\w*/([a-zA-Z_-]+)(?:/|$)|.*/([a-zA-Z_-]+)(?:/|$)")
+"""The part after the API's version or, failing that, the last part that is no id."""
+_KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project")
+_SIGNATURE = re.compile(r"AWS4-\S+ Credential=([^/]*)")
+
+
+def route(
+    method: str, host: str, port: int | None, path: str, headers: Mapping[str, str], settings: Settings
+) -> Endpoint | Unmetered | None:
+    """None for a free endpoint. `path` is as it is sent, and `headers` must find names in lower case."""
+    if method.upper() in _READ_ONLY:
+        return None
+    path = path.partition("?")[0].rstrip("/")
+    found = _match(path)
+    if not isinstance(found, tuple):
+        return found
+    host, authorization = host.lower(), headers.get("authorization", "")
+    # A signature differs with each request, so only the id of its key tells the account.
+    signature = _SIGNATURE.match(authorization)
+    keys = [signature[1] if signature else authorization, *map(headers.get, _KEY_HEADERS)]
+    credential = hashlib.blake2b(ascii(keys).encode(), digest_size=16).hexdigest()
+    row, region = find_host(host, port, settings)
+    return Endpoint(
+        found[0], host, port, path, row, region, found[1], credential, bool(signature), settings.prices
+    )
+
+
+def find_host(host: str, port: int | None, settings: Settings) -> tuple[Host, str | None]:
+    """A host's row and region. The settings add to the table, and cannot change what it says."""
+    host = host.lower().rstrip(".")
+    row, region = listed_host(host)
+    alias = settings.hosts.get(f"{host}:{port}") or settings.hosts.get(host)
+    return (HOSTS[alias.like], None) if alias and row.is_shared else (row, region)
+
+
+def may_be_for_model(method: str, host: str, port: int | None, path: str, settings: Settings) -> bool:
+    """A quick test that needs no body. If it fails, so does `is_for_model`."""
+    if method.upper() in _READ_ONLY:
+        return False
+    return not find_host(host, port, settings)[0].is_shared or _protocol_at(path) is not None
+
+
+def is_for_model(
+    method: str, host: str, port: int | None, path: str, body: bytes, settings: Settings
+) -> bool:
+    """Whether the host is one for models, or else both the path and the body are a protocol's."""
+    if not may_be_for_model(method, host, port, path, settings):
+        return False
+    found = _protocol_at(path)
+    if found is None or find_host(host, port, settings)[0] is not UNLISTED:
+        return True
+    fields = parse_object(body) or {}
+    return bool(found[1] or as_text(fields.get("model"))) and found[0].recognises(fields)
+
+
+def _protocol_at(path: str) -> tuple[Protocol, str | None] | None:
+    """The protocol of a path, and the model in it. Only the path's end counts, so it may have any prefix."""
+    path = unquote(path.partition("?")[0].rstrip("/"))
+    for protocol in PROTOCOLS.values():
+        if found := protocol.paths.search(path):
+            return protocol, found.groupdict().get("model")
+    return None
 
 
 @lru_cache(maxsize=256)
-def route(method: str, path: str) -> Api | Unmetered | None:
-    """None for a free endpoint. Only the end of a path counts, so any prefix may come before it."""
-    if method.upper() in ("GET", "HEAD", "DELETE", "OPTIONS"):
-        return None
-    path = path.partition("?")[0].rstrip("/")
-    for suffix, api in _METERED.items():
-        if path.endswith(suffix):
-            return api
-    segments = path.split("/")
+def _match(path: str) -> tuple[Protocol, str | None] | Unmetered | None:
+    if found := _protocol_at(path):
+        return found
+    path = unquote(path)
+    parts = path.split("/")
     # A file added to a vector store is paid for by the day, unlike a plain upload.
-    if _FREE.search(path) and ("vector_stores" not in segments or segments[-1] == "cancel"):
+    if _ENDS_WORK.search(path) or (_FREE.search(path) and "vector_stores" not in parts):
         return None
-    return Unmetered(next((_NAMES[part] for part in segments if part in _NAMES), path or "/"))
+    resource = _RESOURCE.match(path)
+    name = (resource[1] or resource[2]).replace("_", "-")[:40] if resource else "other"
+    return Unmetered(next((_NAMES[part] for part in parts if part in _NAMES), name), path or "/")

@@ -9,6 +9,9 @@ from runcap._text import parse_arguments
 from runcap.wire._json import as_dict, dump
 from runcap.wire._values import ToolCall, ToolStep, Turn
 
+UNPARSED = "_unparsed_arguments"
+"""The key under which an `Agent` keeps arguments that are not JSON, where a history needs an object."""
+
 
 class Said(NamedTuple):
     text: str
@@ -66,6 +69,13 @@ def follow(pending: Pending, events: Iterable[Event]) -> tuple[list[ToolStep | T
                 steps.append(ToolStep(call.name, parse_arguments(call.arguments), event.text, event.is_error))
         said = None
     return steps, Pending(calls, running, said)
+
+
+def original_arguments(text: str) -> str:
+    """A call's arguments as the model wrote them. Some servers send an empty string for none."""
+    if UNPARSED in text[:30] and isinstance(raw := as_dict(parse_arguments(text)).get(UNPARSED), str):
+        return raw
+    return text if text.strip() else "{}"
 
 
 def content_text(content: object) -> str:

@@ -1,21 +1,9 @@
 """What the wire formats have in common, as plain data."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
-from typing import Any
-
-
-class Api(StrEnum):
-    ANTHROPIC = "anthropic-messages"
-    RESPONSES = "openai-responses"
-    CHAT = "openai-chat"
-    EMBEDDINGS = "openai-embeddings"
-
-    @property
-    def history_field(self) -> str:
-        return "input" if self is Api.RESPONSES else "messages"
+from typing import Any, NamedTuple
 
 
 class Unreadable(ValueError):
@@ -27,28 +15,24 @@ class Unmetered:
     """A paid or unknown endpoint."""
 
     name: str
+    path: str | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
-class ToolSpec:
-    name: str
-    description: str
-    schema: dict[str, Any]
+class BodyForm(NamedTuple):
+    """How a body is changed for sending. A server that rejects the usual form may accept another."""
+
+    asks_for_usage: bool = True
+    other_cap_field: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Prompt:
-    """What an agent asks, in no API's own words but for `history`."""
+USUAL_FORM = BodyForm()
 
-    model: str
-    system: str | None
-    tools: Sequence[ToolSpec]
-    history: list[dict[str, Any]]
-    output_schema: dict[str, Any] | None
-    stream: bool
-    closing: bool
-    host: str
-    extra: Mapping[str, Any]
+
+class CountCall(NamedTuple):
+    """A POST to the request's own host, with the request's own credentials."""
+
+    path: str
+    body: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +43,6 @@ class ToolCall:
     """As the model wrote them, which may not be JSON."""
     toolset: str | None = None
     """Anthropic's `toolset_name`, which the result must echo."""
-
-
-@dataclass(frozen=True, slots=True)
-class ToolAnswer:
-    call: ToolCall
-    text: str
-    is_error: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +88,8 @@ class ProviderError:
     retryable: bool
     fault: bool
     """The provider's own failure, as against a rate limit or a bad request."""
+    too_long: bool = False
+    """The prompt does not fit the model's context window."""
 
 
 @dataclass(frozen=True, slots=True)

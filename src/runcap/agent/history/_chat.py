@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from runcap._hosts import listed_host
 from runcap._text import parse_arguments
 from runcap.agent.history._schemas import strict_format
 from runcap.agent.history._sdks import OPENAI
@@ -14,9 +15,7 @@ from runcap.agent.history._writer import (
     merge,
     safe_arguments,
 )
-from runcap.wire import Api, Reply
-from runcap.wire._json import Json, as_dict, as_dicts, as_text, dump_text
-from runcap.wire._request import cap_field
+from runcap.wire import Json, Reply, as_dict, as_dicts, as_text, chat_cap_field, dump_text
 
 # Where compatible servers put the thinking that they want back.
 _REPLAYED = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
@@ -67,7 +66,7 @@ class ChatWriter(Writer):
         )
         body = {
             "messages": messages,
-            cap_field(Api.CHAT, prompt.model, prompt.host): extra.pop("max_tokens", None),
+            chat_cap_field(prompt.model, listed_host(prompt.host)[0]): extra.pop("max_tokens", None),
             "reasoning_effort": extra.pop("effort", None),
             "cache_control": {"type": "ephemeral"} if asks_for_cache else None,
             "tools": [

@@ -8,7 +8,7 @@ from runcap.agent.history._messages import MessagesWriter
 from runcap.agent.history._responses import ResponsesWriter
 from runcap.agent.history._writer import Writer
 from runcap.transport import http_client_of
-from runcap.wire._models import is_openai, searches_by_itself
+from runcap.wire import is_openai, searches_by_itself
 
 ApiName = Literal["anthropic-messages", "openai-responses", "openai-chat"]
 

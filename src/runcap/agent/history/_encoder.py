@@ -1,6 +1,6 @@
 """Writes the bodies of one conversation. Each resends the history, so each item is encoded only once."""
 
-from runcap.wire._json import Json, dump
+from runcap.wire import Json, dump
 
 
 class BodyEncoder:

@@ -13,9 +13,7 @@ from runcap.agent.history._writer import (
     merge,
     safe_arguments,
 )
-from runcap.wire import Ending, Reply
-from runcap.wire._json import Json, as_dicts, as_text, count_at
-from runcap.wire._models import output_limits
+from runcap.wire import Ending, Json, Reply, as_dicts, as_text, count_at, output_limits
 
 DEFAULT_MAX_TOKENS = 16_000
 

@@ -14,9 +14,7 @@ from runcap.agent.history._writer import (
     merge,
     safe_arguments,
 )
-from runcap.wire import Reply
-from runcap.wire._dialect import original_arguments
-from runcap.wire._json import Json, as_dicts, as_text, dump_text
+from runcap.wire import Json, Reply, as_dicts, as_text, dump_text, original_arguments
 
 
 class ResponsesWriter(Writer):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runcap.wire._json import Json, as_dict, dump_text
+from runcap.wire import Json, as_dict, dump_text
 
 _STRUCTURE = {"type", "properties", "required", "items", "enum", "const", "$ref", "$defs", "anyOf"}
 _KEPT = _STRUCTURE | {"title", "description"}

@@ -7,10 +7,7 @@ from typing import Any, ClassVar
 
 from runcap._text import parse_arguments
 from runcap.agent.history._sdks import Sdk
-from runcap.wire import Api, Reply, ToolCall, ToolStep, Turn, dialect
-from runcap.wire._dialect import _UNPARSED
-from runcap.wire._json import Json
-from runcap.wire._steps import Returned, Said
+from runcap.wire import PROTOCOLS, UNPARSED, Json, Reply, Returned, Said, ToolCall, ToolStep, Turn
 
 NO_REPLY = "(no reply)"
 """Stands in for an empty assistant turn, which providers reject in a history."""
@@ -74,7 +71,7 @@ class Writer(ABC):
         """The calls of the last assistant turn that have no result."""
         calls: dict[str, ToolCall] = {}
         in_turn = False
-        for event in dialect(Api(self.api)).events(history):
+        for event in PROTOCOLS[self.api].events(history):
             speaking = isinstance(event, Said | ToolCall)
             if speaking and not in_turn:
                 calls = {}
@@ -87,13 +84,13 @@ class Writer(ABC):
 
     def steps(self, history: Sequence[Json]) -> list[ToolStep | Turn]:
         """The history as the loop detector reads it."""
-        return dialect(Api(self.api)).steps(history)
+        return PROTOCOLS[self.api].steps(history)
 
 
 def safe_arguments(text: str) -> Json:
     """Arguments as an object. Broken ones are wrapped, not emptied, so that a resumed run cannot run them."""
     parsed = parse_arguments(text)
-    return parsed if isinstance(parsed, dict) else {_UNPARSED: text}
+    return parsed if isinstance(parsed, dict) else {UNPARSED: text}
 
 
 def merge(body: Json, extra: Mapping[str, Any], *, own: Json) -> Json:

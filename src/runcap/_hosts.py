@@ -1,0 +1,96 @@
+"""The table of hosts: everything that differs between providers who speak the same protocol.
+
+A new provider is one row. `[hosts."name"] like = "row"` in the settings lends a row to another address.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+_NEW_CAP = ("max_completion_tokens", "max_tokens")
+_OLD_CAP = ("max_tokens",)
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    name: str
+    """What `like` calls it."""
+    address: str
+    """A pattern for its host names. A group named `region` marks a regional endpoint, which costs more."""
+    prices: str | None = None
+    """Its id in the genai-prices table. Without one, that table's own address patterns decide."""
+    strict: bool = False
+    """Its requests may hold only fields that are known to be safe. It is also known to accept our own."""
+    chat_caps: tuple[str, ...] = ()
+    """The output-cap fields that it obeys in Chat Completions, the best first. Empty if not known."""
+    always_reports_usage: bool = False
+    """Its streams end with their usage unasked, and it rejects the request for it."""
+    counts: bool = False
+    """It serves the protocol's endpoint that counts a request's input tokens."""
+    stops_when_closed: bool = False
+    """Closing a stream stops the model and the bill."""
+    tokens_per_second: int = 3_000
+    """A generous ceiling on how fast its models write."""
+    surcharges_writes: bool = False
+    """On its new models, a cache write costs more than plain input."""
+    has_deployments: bool = False
+    """Its customers name the models themselves, so a name can hide any model."""
+    is_router: bool = False
+    """It picks the provider and the price of each call, and reports the cost."""
+    is_shared: bool = False
+    """The address also serves things that have nothing to do with models."""
+    telemetry: str | None = None
+    """Its `gen_ai.provider.name` in OpenTelemetry, where that is not the protocol's maker."""
+
+
+# fmt: off
+HOSTS = {host.name: host for host in (
+    Host("anthropic", r"api\.anthropic\.com|claude\.googleapis\.com|aws-external-anthropic\.[\w-]+\.api\.aws",
+         "anthropic", strict=True, chat_caps=_OLD_CAP, counts=True, stops_when_closed=True,
+         tokens_per_second=500, surcharges_writes=True),
+    Host("openai", r"((?P<region>[\w-]+)\.)?api\.openai\.com", "openai", strict=True, chat_caps=_NEW_CAP,
+         counts=True, stops_when_closed=True, tokens_per_second=500, surcharges_writes=True),
+    Host("azure", r".+\.(openai|services\.ai)\.azure\.com", "azure", chat_caps=_NEW_CAP,
+         stops_when_closed=True, tokens_per_second=500, has_deployments=True, telemetry="azure.ai.openai"),
+    Host("azure-shared", r".+\.(azure\.(com|us|cn)|azure-api\.net|api\.cognitive\.microsoft\.com)", "azure",
+         chat_caps=_NEW_CAP, stops_when_closed=True, tokens_per_second=500, has_deployments=True,
+         is_shared=True, telemetry="azure.ai.openai"),
+    Host("gemini", r"generativelanguage\.googleapis\.com", "google", strict=True, counts=True,
+         telemetry="gcp.gemini"),
+    Host("vertex", r"([\w-]+-)?aiplatform\.(mtls\.|(us|eu)\.rep\.)?googleapis\.com", "google", strict=True,
+         counts=True, telemetry="gcp.vertex_ai"),
+    Host("bedrock", r"(.+\.)?bedrock-runtime(-fips)?\.[\w.-]+\.(amazonaws\.com|api\.aws)", "aws", counts=True,
+         telemetry="aws.bedrock"),
+    Host("bedrock-mantle", r"bedrock-mantle\.[\w-]+\.api\.aws", "aws", telemetry="aws.bedrock"),
+    Host("groq", r"api\.groq\.com", "groq", chat_caps=_NEW_CAP, telemetry="groq"),
+    Host("mistral", r"(api|codestral)\.mistral\.ai", "mistral", chat_caps=_OLD_CAP, always_reports_usage=True,
+         telemetry="mistral_ai"),
+    Host("deepseek", r"api\.deepseek\.com", "deepseek", chat_caps=_OLD_CAP, stops_when_closed=True,
+         tokens_per_second=500, telemetry="deepseek"),
+    Host("xai", r"(.+\.)?api\.x\.ai", "x-ai", chat_caps=_NEW_CAP, stops_when_closed=True,
+         tokens_per_second=1_000, telemetry="x_ai"),
+    Host("together", r"api\.together\.(xyz|ai)", "together", chat_caps=_OLD_CAP, stops_when_closed=True),
+    Host("fireworks", r"api\.fireworks\.ai", "fireworks", chat_caps=("max_tokens", "max_completion_tokens"),
+         stops_when_closed=True),
+    Host("deepinfra", r"api\.deepinfra\.com", chat_caps=_OLD_CAP, stops_when_closed=True),
+    Host("cohere", r"api\.cohere\.(ai|com)", "cohere", chat_caps=_OLD_CAP, stops_when_closed=True),
+    Host("cerebras", r"api\.cerebras\.ai", "cerebras", chat_caps=_NEW_CAP),
+    Host("perplexity", r"api\.perplexity\.ai", "perplexity", chat_caps=_OLD_CAP, telemetry="perplexity"),
+    Host("huggingface", r"router\.huggingface\.co", chat_caps=_OLD_CAP),
+    Host("openrouter", r"(.+\.)?openrouter\.ai", "openrouter",
+         chat_caps=("max_tokens", "max_completion_tokens"), is_router=True),
+    Host("vercel", r"ai-gateway\.vercel\.sh", is_router=True),
+)}
+# fmt: on
+
+UNLISTED = Host("", "", counts=True, tokens_per_second=500, is_shared=True)
+"""Any other host. What is not known of it follows from the protocol and the model."""
+
+
+@lru_cache(maxsize=1024)
+def listed_host(name: str) -> tuple[Host, str | None]:
+    """The row of a host name in lower case, and the region that the name shows."""
+    for host in HOSTS.values():
+        if found := re.fullmatch(host.address, name):
+            return host, found.groupdict().get("region")
+    return UNLISTED, None

@@ -1,0 +1,229 @@
+"""What each protocol's module provides, with defaults for what most of them do alike."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from runcap._money import MAX_USD
+from runcap.wire._estimate import InputEstimate, SafeFields
+from runcap.wire._framing import EventStream, Framing
+from runcap.wire._json import Json, as_count, as_dict, dump
+from runcap.wire._models import Model, searches_by_itself
+from runcap.wire._steps import Event, Pending, follow
+from runcap.wire._values import BodyForm, CountCall, Reply, ToolStep, Turn
+
+if TYPE_CHECKING:
+    from runcap.wire._request import Request
+
+# Fields with which routers and compatible servers do paid work. They count even where unknown fields pass.
+_COSTLY_FIELDS = {
+    "mcp_servers": "it lets the provider call MCP servers",
+    "container": "it uses a container on the provider's side",
+    "fallbacks": "it lets the provider fall back on other models",
+    "models": "it lets a router pick the model",
+    "compaction": "it has the provider compact the history",
+    "plugins": "it uses a router's plugins",
+    "preset": "it uses a preset stored by a router",
+    "prompt": "it uses a prompt stored by the provider",
+    "data_sources": "it lets the provider read data sources",
+    "cached_content": "it uses content stored by the provider",
+    "multi_agent": "it lets the provider run agents of its own",
+}
+
+
+class Deltas:
+    """Text that has streamed and has not been taken yet."""
+
+    def __init__(self) -> None:
+        self._parts: list[str] = []
+        self.total_bytes = 0
+
+    def add(self, text: str) -> None:
+        self._parts.append(text)
+        self.total_bytes += len(text.encode(errors="replace"))
+
+    def take(self) -> str:
+        parts, self._parts = self._parts, []
+        return "".join(parts)
+
+
+class Stream(ABC):
+    """Assembles a reply from its events."""
+
+    def __init__(self) -> None:
+        self.text = Deltas()
+        self.output = Deltas()
+        self.ended = False
+        """The terminal event has come."""
+        self.finishing = False
+        """The caller could take the reply for finished, so later events wait until the call is settled."""
+        self.usage_is_final = False
+        self.broken_arguments: dict[str, str] = {}
+        """By call id, the text of arguments that `body` cannot hold because they are not JSON."""
+
+    @abstractmethod
+    def add(self, event: Json) -> None: ...
+
+    def hides(self, event: Json) -> bool:
+        """Whether only runcap asked for this event, so that the caller must not see it."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Take note of the framing's own end mark, such as `[DONE]`."""
+
+    @abstractmethod
+    def body(self) -> Json:
+        """The reply so far, as the non-streaming API would have returned it."""
+
+
+class Protocol(ABC):
+    """One API: its paths, its requests, its replies and its errors, all as plain JSON."""
+
+    name: ClassVar[str]
+    """Stored with each call. It starts with the maker's name."""
+    paths: ClassVar[re.Pattern[str]]
+    """Searched for in a decoded path. A group named `model` takes the place of the body's model."""
+    history_field: ClassVar[str] = "messages"
+    cap_fields: ClassVar[tuple[str, ...]] = ()
+    """Where a request can give its output cap. A dot leads into an object."""
+    safe_fields: ClassVar[SafeFields]
+    neutral_fields: ClassVar[frozenset[str]] = frozenset()
+    """Fields that put nothing in the prompt."""
+    additive_fields: ClassVar[frozenset[str]] = frozenset()
+    """Fields that add to the prompt and leave the rest of it as it was."""
+    caches_unasked: ClassVar[bool] = False
+    """Whether a request that asks for no caching can be billed for cache writes."""
+    surcharges_writes: ClassVar[bool] = False
+    """Whether cache writes cost more than input on a model whose price does not say."""
+    uses_account_tier: ClassVar[bool] = True
+    """Whether a request that names no tier gets the one that is set for the account."""
+    reports_searches: ClassVar[bool] = True
+
+    # Requests
+
+    def recognises(self, body: Json) -> bool:
+        """Whether a body at one of these paths is really a request for a model."""
+        return self.history_field in body
+
+    @abstractmethod
+    def read_options(self, request: "Request") -> None:
+        """Set the request's attributes that its fields decide, such as `stream` and `tier`."""
+
+    @abstractmethod
+    def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
+        """Add what history items cost beyond their bytes."""
+
+    @abstractmethod
+    def add_settings(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
+        """Add what the other fields cost beyond their bytes."""
+
+    def estimate_items(self, items: list[Any], model: Model) -> InputEstimate:
+        estimate = InputEstimate(len(dump(items)) if items else 0)
+        self._add_unknown_field(estimate, {self.history_field: items}, model)
+        self.add_items(estimate, items, model)
+        return estimate
+
+    def estimate_settings(self, fields: Json, model: Model) -> InputEstimate:
+        estimate = InputEstimate(len(dump(fields)))
+        self._add_unknown_field(estimate, fields, model)
+        for key, value in fields.items():
+            if key in _COSTLY_FIELDS and value:
+                estimate.unbounded = _COSTLY_FIELDS[key]
+            elif "search" in key.split("_") and value is not None and value is not False:
+                estimate.unbounded, estimate.searches = f"it lets the provider search ({key:.40})", 1
+        if searches_by_itself(model.name):
+            estimate.unbounded, estimate.searches = "its model searches the web", 1
+        self.add_settings(estimate, fields, model)
+        return estimate
+
+    def _add_unknown_field(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
+        if model.strict and (path := self.safe_fields.first_unknown("body", fields)):
+            estimate.unbounded = f"it has a field whose cost is not known ({path!a:.80})"
+
+    def stored_history(self, fields: Json) -> tuple[str, bool]:
+        """The id of stored history that comes before the body's own, and whether others can add to it."""
+        return "", False
+
+    def stored_as(self, request: "Request", reply: Reply) -> tuple[list[str], bool]:
+        """The ids under which the provider now holds this exchange, and whether it holds the settings too."""
+        return [], False
+
+    def compacts(self, request: "Request") -> bool:
+        """Whether the context can grow so large that the provider summarises it, in a call of its own."""
+        return False
+
+    def cap_in(self, value: object) -> int | None:
+        """The cap that a field's value sets. To some compatible servers zero means no limit, as -1 does."""
+        return as_count(value) or None
+
+    def cap_fields_to_set(self, request: "Request", form: BodyForm) -> dict[str, bool]:
+        """The fields that must carry the cap, and with False those that must go."""
+        return dict.fromkeys(request.caps or self.cap_fields[:1], True)
+
+    def additions(self, request: "Request", form: BodyForm) -> Json:
+        """The fields to change apart from the cap."""
+        return {}
+
+    def form_after(self, request: "Request", complaint: str, form: BodyForm) -> BodyForm | None:
+        """Another form to try, if this complaint about a bad request may be due to runcap's changes."""
+        return None
+
+    def count_call(self, request: "Request") -> CountCall | None:
+        return None
+
+    def read_count(self, body: Json) -> int | None:
+        return as_count(body.get("input_tokens"))
+
+    # Histories
+
+    @abstractmethod
+    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+        """What happened in these history items."""
+
+    def steps(self, history: Sequence[Json]) -> list[ToolStep | Turn]:
+        return follow(Pending(), self.events(history))[0]
+
+    # Replies
+
+    def framing(self, content_type: str, request: "Request") -> Framing | None:
+        """How a successful reply is cut into events. None if it is one JSON body."""
+        streams = "event-stream" in content_type or (request.stream and "json" not in content_type)
+        return EventStream() if streams else None
+
+    @abstractmethod
+    def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:
+        """`whole` says only that the body has the shape of a finished reply. `cap` is as it was sent."""
+
+    def stream(self, request: "Request", form: BodyForm) -> Stream:
+        raise NotImplementedError
+
+    # Errors of our own, written as the provider would write them
+
+    def error(self, message: str, code: str, status: int, is_stop: bool) -> Json:
+        kind = "invalid_request_error" if status < 429 else "server_error"
+        return {"error": {"type": kind, "message": message, "param": None, "code": code}}
+
+    def error_body(self, message: str, code: str, *, status: int = 400, is_stop: bool = False) -> bytes:
+        """`is_stop` marks a refusal that no change to the request can get around."""
+        return dump(self.error(message, code, status, is_stop))
+
+    def error_event(self, message: str, code: str, *, is_stop: bool = False) -> bytes:
+        """A server-sent event that makes the provider's SDK raise."""
+        return b"data: %b\n\n" % self.error_body(message, code, is_stop=is_stop)
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def reported_usd(usage: Json) -> Decimal | None:
+    """What a router says the call cost, with the upstream bill if that goes to the user's own key."""
+    cost = usage.get("cost")
+    amounts = [cost.get("total_cost") if isinstance(cost, dict) else cost]
+    if usage.get("is_byok"):
+        amounts.append(as_dict(usage.get("cost_details")).get("upstream_inference_cost"))
+    if all(type(amount) in (int, float) and 0 <= amount <= MAX_USD for amount in amounts):  # type: ignore[operator]
+        return sum((Decimal(str(amount)) for amount in amounts), Decimal(0))
+    return None

@@ -1,0 +1,11 @@
+"""The protocols that runcap meters, with one module for each."""
+
+from runcap.wire._protocol import Protocol
+from runcap.wire.protocols._chat import CHAT, chat_cap_field
+from runcap.wire.protocols._embeddings import EMBEDDINGS
+from runcap.wire.protocols._messages import MESSAGES
+from runcap.wire.protocols._responses import RESPONSES
+
+PROTOCOLS: dict[str, Protocol] = {one.name: one for one in (CHAT, RESPONSES, EMBEDDINGS, MESSAGES)}
+
+__all__ = ["CHAT", "MESSAGES", "PROTOCOLS", "RESPONSES", "chat_cap_field"]

@@ -1,0 +1,348 @@
+"""Anthropic's Messages API."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from runcap._hosts import UNLISTED
+from runcap._text import parse_arguments
+from runcap.wire._estimate import DEFAULT_SEARCHES, HIDDEN_PROMPT_TOKENS, InputEstimate, SafeFields
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text
+from runcap.wire._models import Model
+from runcap.wire._protocol import Protocol, Stream, names, reported_usd
+from runcap.wire._request import Request
+from runcap.wire._steps import Event, Heard, Returned, Said, content_text, original_arguments
+from runcap.wire._values import BodyForm, CountCall, Ending, Reply, Tokens, ToolCall, Usage
+
+# A tool that code may call (`allowed_callers`) brings the provider's code execution with it.
+_SAFE = SafeFields(
+    body="""model messages system max_tokens stream stop_sequences temperature top_p top_k tools tool_choice
+        thinking output_config output_format cache_control metadata diagnostics service_tier speed
+        inference_geo context_management thread resumption server_timeout_minutes billing_policy
+        fallback_credit_token""",
+    messages="role content clear_at output_config",
+    system__content__tool_references__tool_changes="""text citations cache_control source title context
+        transformations thinking signature data id name input caller toolset_name tool_use_id content
+        is_error status tool tool_name tool_references tool_changes tabs state_changes encrypted_content
+        from to trigger url page_age retrieved_at error_code error_message stop_reason return_code stdout
+        stderr encrypted_stdout file_id file_type num_lines start_line total_lines is_file_update lines
+        new_lines new_start old_lines old_start server_name mcp_server_name tools parsed_output""",
+    source="data media_type url file_id content",
+    citations="""enabled cited_text document_index document_title start_char_index end_char_index file_id
+        start_page_number end_page_number start_block_index end_block_index encrypted_index title url source
+        search_result_index""",
+    caller="tool_id",
+    tool="name server_name definition",
+    tools__definition="""name description input_schema input_examples strict cache_control defer_loading
+        eager_input_streaming allowed_callers=direct configs max_characters max_wait_seconds enable_zoom
+        display_width_px display_height_px display_number""",
+    tool_choice="name disable_parallel_tool_use",
+    thinking="budget_tokens display block_binding",
+    block_binding="prefix_mismatch_behavior",
+    output_config="effort format task_budget",
+    format__output_format="schema",
+    task_budget="total remaining",
+    cache_control="ttl scope",
+    context_management="edits",
+    edits="trigger keep clear_at_least clear_tool_inputs exclude_tools instructions pause_after_compaction",
+    thread__diagnostics="previous_message_id",
+    resumption="",
+)
+_COUNTED = names(
+    """model messages system tools tool_choice thinking output_config output_format cache_control speed
+    context_management"""
+)
+
+# Tools that the client runs, and the tokens of the definitions that the provider fills in.
+_CLIENT_TOOLS = {
+    "": 0,
+    "custom": 0,
+    "bash": 1_000,
+    "wait": 1_000,
+    "text_editor": 1_500,
+    "memory": 2_000,
+    "computer": 3_000,
+    "computer_toolset": 6_000,
+    "browser_toolset": 8_500,
+}
+_VERSION = re.compile(r"_\d{8}$")
+# Blocks that hold all that they stand for, in clear or encrypted.
+_SHOWN = re.compile(
+    r"text|(redacted_)?thinking|compaction|fallback|(server_|mcp_)?tool_use|tool_removal|mcp_tool_listing"
+    r"|(\w+_)?(tool|search|fetch|execution|advisor|view|create|replace)_result(_error)?"
+)
+_ENDINGS = {
+    "end_turn": Ending.DONE,
+    "stop_sequence": Ending.DONE,
+    "tool_use": Ending.TOOLS,
+    "max_tokens": Ending.TRUNCATED,
+    "model_context_window_exceeded": Ending.CONTEXT_FULL,
+    "pause_turn": Ending.CONTINUE,
+    "compaction": Ending.CONTINUE,
+    "refusal": Ending.REFUSAL,
+    "schema_enforcement_failed": Ending.DISCARD,
+    # Without a resumption token, the partial turn would be a prefill, which current models reject.
+    "server_timeout": Ending.DISCARD,
+}
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
+_DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+class Messages(Protocol):
+    name = "anthropic-messages"
+    # The Assistants API has messages too, in its threads.
+    paths = re.compile(r"^(?!.*/threads/[^/]+/messages$).*/messages$")
+    cap_fields = ("max_tokens",)
+    safe_fields = _SAFE
+    neutral_fields = names(
+        """max_tokens stream cache_control metadata service_tier temperature top_p top_k stop_sequences
+        diagnostics thread tool_choice"""
+    )
+    additive_fields = names("system tools output_config")
+    surcharges_writes = True
+    uses_account_tier = False
+
+    def read_options(self, request: Request) -> None:
+        fields = request.parsed.fields
+        request.stream = bool(fields.get("stream"))
+        request.stops_when_closed |= request.endpoint.row is UNLISTED
+        request.tier = as_text(fields.get("speed")) or None
+        request.region = request.region or as_text(fields.get("inference_geo")) or None
+        request.lowest_cap = count_at(fields, "thinking", "budget_tokens") + 1
+
+    def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
+        for block in as_dicts(items if isinstance(items, list) else [items]):
+            kind, source = as_text(block.get("type")), as_dict(block.get("source"))
+            if kind == "search_result" or source.get("type") in ("text", "content"):
+                estimate.tokens += HIDDEN_PROMPT_TOKENS
+                self.add_items(estimate, (source or block).get("content"), model)
+            elif kind in ("image", "document"):
+                estimate.add_media(kind, as_text(source.get("url") or source.get("data")), model)
+            elif kind == "tool_reference":
+                estimate.expansions += 1
+            elif kind == "tool_addition":
+                estimate.tokens += HIDDEN_PROMPT_TOKENS
+                estimate.expansions += 1
+                _add_tools(estimate, [as_dict(block.get("tool")).get("definition")])
+            elif _SHOWN.fullmatch(kind) or (kind in ("", "message") and "role" in block):
+                for key in block.keys() & ("content", "tool_references", "tool_changes"):
+                    self.add_items(estimate, block[key], model)
+            else:
+                estimate.add_unknown_content(kind)
+
+    def add_settings(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
+        self.add_items(estimate, fields.get("system"), model)
+        _add_tools(estimate, fields.get("tools"))
+        estimate.models += tuple(
+            filter(None, (as_text(x.get("model")) for x in as_dicts(fields.get("fallbacks"))))
+        )
+
+    def stored_history(self, fields: Json) -> tuple[str, bool]:
+        return str(as_dict(fields.get("thread")).get("previous_message_id") or ""), False
+
+    def stored_as(self, request: Request, reply: Reply) -> tuple[list[str], bool]:
+        return [as_text(reply.body.get("id"))] if request.parsed.fields.get("thread") else [], True
+
+    def compacts(self, request: Request) -> bool:
+        edits = as_dicts(as_dict(request.parsed.fields.get("context_management")).get("edits"))
+        return any(
+            request.input_tokens >= (count_at(edit, "trigger", "value") or 150_000)
+            for edit in edits
+            if not as_text(edit.get("type")).startswith("clear_")
+        )
+
+    def cap_in(self, value: object) -> int | None:
+        """Zero is a real cap, which only warms the cache."""
+        return as_count(value)
+
+    def count_call(self, request: Request) -> CountCall | None:
+        # The counting endpoint takes neither a thread nor a file id.
+        if self.stored_history(request.parsed.fields)[0] or request.bound.estimate.has_file_ids:
+            return None
+        return CountCall(f"{request.endpoint.path}/count_tokens", request.parsed.only(_COUNTED))
+
+    def read_count(self, body: Json) -> int:
+        """History that the server would clear this time may be read the next."""
+        return max(
+            count_at(body, "input_tokens"), count_at(body, "context_management", "original_input_tokens")
+        )
+
+    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+        for message in as_dicts(list(items)):
+            content = message.get("content")
+            blocks = [{"type": "text", "text": content}] if isinstance(content, str) else as_dicts(content)
+            if message.get("role") == "assistant":
+                yield Said(_text(blocks))
+                yield from _calls(blocks)
+            elif message.get("role") == "user":
+                others = [block for block in blocks if block.get("type") != "tool_result"]
+                yield from (_result(block) for block in blocks if block.get("type") == "tool_result")
+                if others:
+                    yield Heard(content_text(others))
+
+    def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:
+        blocks = as_dicts(body.get("content"))
+        calls = tuple(_calls(blocks))
+        reason = as_text(body.get("stop_reason"))
+        ending = _ENDINGS.get(reason, Ending.UNKNOWN)
+        if ending is Ending.DONE and calls:
+            ending = Ending.TOOLS
+        elif ending is Ending.TOOLS and not calls:
+            ending = Ending.DISCARD
+        whole = isinstance(body.get("content"), list)
+        return Reply(whole, _usage(body), reason or None, ending, None, _text(blocks), calls, body)
+
+    def stream(self, request: Request, form: BodyForm) -> Stream:
+        return _Stream()
+
+    def error(self, message: str, code: str, status: int, is_stop: bool) -> Json:
+        # Claude Code sends an "invalid" request again and again, each time with fewer options.
+        kind = "billing_error" if is_stop else "invalid_request_error"
+        kind = "rate_limit_error" if status == 429 else "api_error" if status >= 500 else kind
+        return {"type": "error", "error": {"type": kind, "message": message, "details": {"error_code": code}}}
+
+    def error_event(self, message: str, code: str, *, is_stop: bool = False) -> bytes:
+        return b"event: error\n" + super().error_event(message, code, is_stop=is_stop)
+
+
+MESSAGES = Messages()
+
+
+def _add_tools(estimate: InputEstimate, tools: object) -> None:
+    for tool in as_dicts(tools):
+        kind = _VERSION.sub("", as_text(tool.get("type")))
+        if kind in _CLIENT_TOOLS:
+            estimate.add_client_tool(tool, _CLIENT_TOOLS[kind])
+            continue
+        estimate.add_server_tool(kind)
+        if kind == "web_search":
+            estimate.searches += as_count(tool.get("max_uses")) or DEFAULT_SEARCHES
+        elif kind == "advisor" and (model := as_text(tool.get("model"))):
+            estimate.models += (model,)
+
+
+def _text(blocks: list[Json]) -> str:
+    return "".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text")
+
+
+def _calls(blocks: list[Json]) -> Iterator[ToolCall]:
+    for block in blocks:
+        if block.get("type") == "tool_use":
+            arguments = original_arguments(dump_text(block.get("input", {})))
+            toolset = as_text(block.get("toolset_name")) or None
+            yield ToolCall(as_text(block.get("id")), as_text(block.get("name")), arguments, toolset)
+
+
+def _result(block: Json) -> Returned:
+    status = block.get("status")
+    failed = bool(block.get("is_error")) or status == "failed"
+    call_id = as_text(block.get("tool_use_id"))
+    return Returned(call_id, content_text(block.get("content")), failed, status == "running")
+
+
+def _tokens(usage: Json) -> Tokens:
+    short = count_at(usage, "cache_creation", "ephemeral_5m_input_tokens")
+    long = count_at(usage, "cache_creation", "ephemeral_1h_input_tokens")
+    read = count_at(usage, "cache_read_input_tokens")
+    written = count_at(usage, "cache_creation_input_tokens") or short + long
+    total = count_at(usage, "input_tokens") + read + written
+    model = as_text(usage.get("model")) or None
+    return Tokens(total, read, written, count_at(usage, "output_tokens"), short, long, model=model)
+
+
+def _usage(body: Json) -> Usage | None:
+    usage = as_dict(body.get("usage"))
+    if as_count(usage.get("output_tokens")) is None:
+        return None
+    # The top-level counts leave out compaction, advisors and declined attempts.
+    iterations = tuple(map(_tokens, as_dicts(usage.get("iterations"))))
+    parts = iterations or (_tokens(usage),)
+    output = sum(part.output_tokens for part in parts)
+    details = body.get("stop_details")
+    refused_at_once = body.get("stop_reason") == "refusal" and not output and len(parts) == 1
+    edits = as_dicts(as_dict(body.get("context_management")).get("applied_edits"))
+    return Usage(
+        input_tokens=sum(part.input_tokens for part in parts),
+        cache_read_tokens=sum(part.cache_read_tokens for part in parts),
+        cache_write_tokens=sum(part.cache_write_tokens for part in parts),
+        output_tokens=output,
+        short_write_tokens=sum(part.short_write_tokens for part in parts),
+        long_write_tokens=sum(part.long_write_tokens for part in parts),
+        iterations=iterations,
+        tier=as_text(usage.get("speed")) or None,
+        region=as_text(usage.get("inference_geo")) or None,
+        web_searches=count_at(usage, "server_tool_use", "web_search_requests"),
+        reported_usd=reported_usd(usage),
+        unbilled=refused_at_once
+        and bool(details)
+        and as_dict(details).get("category") not in _BILLED_REFUSALS,
+        cleared_tokens=sum(count_at(edit, "cleared_input_tokens") for edit in edits),
+    )
+
+
+class _Stream(Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._message: Json = {}
+        self._usage: Json = {}
+        self._blocks: dict[int, tuple[Json, dict[str, list[str]]]] = {}
+
+    def add(self, event: Json) -> None:
+        kind, index = event.get("type"), as_count(event.get("index"))
+        if index is None:
+            # Some compatible servers give no index. Then a block follows the last, and a delta joins it.
+            index = max(self._blocks, default=-1) + (kind == "content_block_start")
+        if kind == "content_block_delta" and index in self._blocks:
+            self._add_delta(*self._blocks[index], as_dict(event.get("delta")))
+        elif kind == "content_block_start":
+            block = as_dict(event.get("content_block"))
+            self._blocks[index] = block, {}
+            self.text.add(_text([block]))
+            if block.get("type") == "fallback":
+                self._message["model"] = as_dict(block.get("to")).get("model")
+        elif kind == "content_block_stop" and event.get("incomplete"):
+            self._blocks.pop(index, None)
+        elif kind == "message_start":
+            self._message = as_dict(event.get("message"))
+            self._usage = as_dict(self._message.get("usage"))
+            self._blocks = {i: (block, {}) for i, block in enumerate(as_dicts(self._message.get("content")))}
+        elif kind == "message_delta":
+            usage, delta = as_dict(event.get("usage")), as_dict(event.get("delta"))
+            # Counts are cumulative, and a null means "as before".
+            self._usage = self._usage | {key: value for key, value in usage.items() if value is not None}
+            beside = {key: value for key, value in event.items() if key not in ("type", "delta", "usage")}
+            self._message |= {
+                k: v for k, v in (beside | delta).items() if v is not None or k not in self._message
+            }
+            counted = as_count(usage.get("output_tokens")) is not None
+            self.usage_is_final = counted and bool(self._message.get("stop_reason"))
+        elif kind == "message_stop":
+            self.ended = True
+
+    def _add_delta(self, block: Json, parts: dict[str, list[str]], delta: Json) -> None:
+        kind = as_text(delta.get("type"))
+        if key := _DELTA_FIELDS.get(kind):
+            text = as_text(delta.get(key))
+            parts.setdefault(key, []).append(text)
+            self.output.add(text)
+            if key == "text":
+                self.text.add(text)
+        elif kind == "citations_delta":
+            block["citations"] = [*as_dicts(block.get("citations")), delta.get("citation")]
+        else:
+            # A signature or a compaction arrives in one piece.
+            block.update({key: value for key, value in delta.items() if key != "type"})
+
+    def body(self) -> Json:
+        content = []
+        for start, parts in self._blocks.values():
+            block = start | {key: as_text(start.get(key)) + "".join(texts) for key, texts in parts.items()}
+            if text := as_text(block.pop("partial_json", None)):
+                parsed = parse_arguments(text)
+                block["input"] = as_dict(parsed)
+                if not isinstance(parsed, dict):
+                    self.broken_arguments[as_text(block.get("id"))] = text
+                else:
+                    self.broken_arguments.pop(as_text(block.get("id")), None)
+            content.append(block)
+        return self._message | {"content": content, "usage": self._usage}

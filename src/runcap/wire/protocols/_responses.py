@@ -1,0 +1,344 @@
+"""OpenAI's Responses API."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from runcap._hosts import UNLISTED
+from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
+from runcap.wire._failures import failure
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump, dump_text
+from runcap.wire._media import GENERATED_IMAGE_TOKENS
+from runcap.wire._models import DEFAULT_IMAGE_MODEL, Model
+from runcap.wire._protocol import Protocol, Stream, names, reported_usd
+from runcap.wire._request import Request
+from runcap.wire._steps import Event, Heard, Returned, Said, content_text, original_arguments
+from runcap.wire._values import BodyForm, CountCall, Ending, Reply, Tokens, ToolCall, Usage
+
+# Left out on purpose: `multi_agent`, `reasoning.experimental`, pro mode, tools that a program may call,
+# and the access programs that are priced as other models.
+_SAFE = SafeFields(
+    body="""model input instructions max_output_tokens max_tool_calls stream stream_options temperature
+        top_p top_logprobs tools tool_choice parallel_tool_calls reasoning text include store truncation
+        metadata client_metadata user safety_identifier service_tier prompt_cache_key prompt_cache_options
+        prompt_cache_retention previous_response_id conversation context_management moderation image
+        access_programs storage_routing""",
+    input="""id role content status phase agent name namespace call_id arguments parsed_arguments input
+        output async caller created_by execution tools summary encrypted_content reasoning text action
+        actions operation environment max_output_length pending_safety_checks acknowledged_safety_checks
+        deadline reason current_time server_label approval_request_id error""",
+    content__output__summary="""text refusal annotations logprobs parsed prompt_cache_breakpoint image_url
+        audio_url file_url file_data file_id filename detail format stdout stderr outcome created_by""",
+    tools__definition="""name description parameters output_schema strict async defer_loading format tools
+        allowed_callers=direct execution environment display_width display_height add remove replace
+        input_schema annotations""",
+    add__replace="definition reference",
+    environment="skills container_id",
+    reasoning="effort summary generate_summary context mode=standard",
+    text="format verbosity",
+    format="name description schema strict syntax definition sample_rate",
+    tool_choice="name mode tools server_label",
+    prompt_cache_options__prompt_cache_breakpoint="mode ttl prewarm comparison_response_id",
+    stream_options="include_obfuscation include_usage",
+    context_management="compact_threshold",
+    conversation="id",
+    moderation="model policy",
+    image="context_compression",
+    access_programs="cyber=standard",
+)
+_COUNTED = names(
+    """model input instructions tools tool_choice parallel_tool_calls reasoning text truncation
+    previous_response_id conversation"""
+)
+
+# Tools that the client runs, and the tokens of the definitions that the provider fills in.
+_CLIENT_TOOLS = {
+    "": 0,
+    "function": 0,
+    "custom": 0,
+    "namespace": 0,
+    "apply_patch": 2_000,
+    "local_shell": 2_000,
+    "computer": 3_000,
+    "computer_use_preview": 3_000,
+}
+# Items and parts that hold all that they stand for, in clear or encrypted.
+_SHOWN = re.compile(
+    r"message|(input_|output_|summary_|reasoning_)?text|refusal|compaction|reasoning_deadline"
+    r"|(function|custom_tool|computer|shell|local_shell|apply_patch|clock)_call(_output)?|current_time_reminder"
+    r"|tool_search_(call|output)|additional_tools|mcp_(call|list_tools|approval_request)|configuration_update"
+)
+_MEDIA = {
+    "input_image": "image",
+    "computer_screenshot": "image",
+    "input_audio": "audio",
+    "input_file": "file",
+}
+_MEDIA_FIELDS = ("image_url", "audio_url", "file_url", "file_data")
+_LOWEST_CAP = 16
+_LARGEST_OUTPUT_TOKENS = 128_000
+_ENDINGS = {
+    "completed": Ending.DONE,
+    "max_output_tokens": Ending.TRUNCATED,
+    "content_filter": Ending.REFUSAL,
+    "max_messages": Ending.CONTINUE,
+    "steered": Ending.CONTINUE,
+    "cancelled": Ending.DISCARD,
+    "reasoning_deadline_exceeded": Ending.DISCARD,
+}
+_TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+_GENERATED = ("text.delta", "arguments.delta", "input.delta", "refusal.delta", "code.delta")
+
+
+class Responses(Protocol):
+    name = "openai-responses"
+    paths = re.compile(r"(/deployments/(?P<model>[^/]+))?/responses(/compact)?$")
+    history_field = "input"
+    cap_fields = ("max_output_tokens",)
+    safe_fields = _SAFE
+    neutral_fields = names(
+        """max_output_tokens stream stream_options metadata client_metadata user safety_identifier
+        service_tier prompt_cache_key prompt_cache_options prompt_cache_retention temperature top_p store
+        include previous_response_id tool_choice"""
+    )
+    additive_fields = names("instructions tools text")
+    caches_unasked = True
+
+    def recognises(self, body: Json) -> bool:
+        return bool(body.keys() & {"input", "prompt", "previous_response_id", "conversation"})
+
+    def read_options(self, request: Request) -> None:
+        fields = request.parsed.fields
+        request.stream = bool(fields.get("stream"))
+        request.stops_when_closed |= request.endpoint.row is UNLISTED
+        request.unmetered = "background" if fields.get("background") else None
+        request.tier = None if (tier := fields.get("service_tier")) in (None, "auto") else str(tier)
+        request.takes_output_cap = not request.endpoint.path.endswith("/compact")
+        request.lowest_cap = max(count_at(fields, "reasoning", "max_tokens") + 1, _LOWEST_CAP)
+
+    def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
+        for item in as_dicts(items if isinstance(items, list) else [items]):
+            kind = as_text(item.get("type"))
+            if kind in _MEDIA:
+                data = next(filter(None, map(item.get, _MEDIA_FIELDS)), as_dict(item.get(kind)).get("data"))
+                estimate.add_media(_MEDIA[kind], as_text(data), model)
+            elif kind in ("reasoning", "item_reference") or item.keys() == {"id"}:
+                if not (item.get("encrypted_content") or item.get("content")):
+                    estimate.stored_ids.add(as_text(item.get("id")))
+            elif _SHOWN.fullmatch(kind) or (not kind and item.keys() & {"role", "text", "stdout"}):
+                if kind != "mcp_list_tools":
+                    _add_tools(estimate, item.get("tools"))
+                for key in item.keys() & ("content", "output"):
+                    self.add_items(estimate, item[key], model)
+            else:
+                estimate.add_unknown_content(kind)
+
+    def add_settings(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
+        _add_tools(estimate, fields.get("tools"))
+        if as_dict(fields.get("reasoning")).get("mode") not in (None, "standard"):
+            estimate.unbounded = "its reasoning mode does work that the output cap may not limit"
+
+    def stored_history(self, fields: Json) -> tuple[str, bool]:
+        return str(fields.get("previous_response_id") or _conversation(fields)), bool(_conversation(fields))
+
+    def stored_as(self, request: Request, reply: Reply) -> tuple[list[str], bool]:
+        fields = request.parsed.fields
+        return [] if fields.get("store") is False else [
+            as_text(reply.body.get("id")),
+            _conversation(fields),
+        ], False
+
+    def compacts(self, request: Request) -> bool:
+        # The provider also compacts after the answer.
+        tokens = request.input_tokens + (request.output_cap or _LARGEST_OUTPUT_TOKENS)
+        rules = as_dicts(request.parsed.fields.get("context_management"))
+        return any(tokens >= count_at(rule, "compact_threshold") for rule in rules)
+
+    def count_call(self, request: Request) -> CountCall:
+        return CountCall(f"{request.endpoint.path}/input_tokens", request.parsed.only(_COUNTED))
+
+    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+        for item in as_dicts(list(items)):
+            if call := _call(item):
+                yield call
+            elif as_text(item.get("type")).endswith("_output"):
+                # A local shell's result names its call in `id`.
+                call_id = as_text(item.get("call_id") or item.get("id"))
+                failed = item.get("status") == "failed" or None
+                yield Returned(call_id, content_text(item.get("output", item.get("tools"))), failed)
+            elif item.get("role") == "assistant":
+                yield Said(content_text(item.get("content")))
+            elif item.get("role") == "user":
+                yield Heard(content_text(item.get("content")))
+
+    def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:
+        items = as_dicts(body.get("output"))
+        calls = tuple(filter(None, map(_call, items)))
+        messages = [item for item in items if item.get("type") == "message" and item.get("role") != "user"]
+        answers = [item for item in messages if item.get("phase") != "commentary"] or messages
+        parts = [part for item in answers for part in as_dicts(item.get("content"))]
+        # A compaction has no status.
+        status = as_text(body.get("status", "completed" if "output" in body else None))
+        reason = as_text(as_dict(body.get("incomplete_details")).get("reason")) or status
+        ending = _ENDINGS.get(reason, Ending.UNKNOWN)
+        if ending is Ending.DONE and calls:
+            ending = Ending.TOOLS
+        elif ending is Ending.DONE and any(part.get("type") == "refusal" for part in parts):
+            ending = Ending.REFUSAL
+        finished = status not in ("queued", "in_progress")
+        usage = _usage(body, items) if finished else None
+        # llama.cpp has no `incomplete_details`, and says "completed" at the cap too.
+        if (
+            ending is Ending.DONE
+            and "incomplete_details" not in body
+            and usage
+            and usage.output_tokens == cap
+        ):
+            ending = Ending.TRUNCATED
+        return Reply(
+            whole=finished and isinstance(body.get("output"), list),
+            usage=usage,
+            stop_reason=reason if reason and finished else None,
+            ending=ending,
+            error=failure(200, {"error": body.get("error") or "The response failed."})
+            if status == "failed"
+            else None,
+            text="".join(as_text(part.get("text")) for part in parts),
+            tool_calls=calls,
+            body=body,
+        )
+
+    def stream(self, request: Request, form: BodyForm) -> Stream:
+        return _Stream()
+
+    def error_event(self, message: str, code: str, *, is_stop: bool = False) -> bytes:
+        # The documented event is flat, but the SDK raises only for a nested error.
+        flat = {"type": "error", "code": code, "message": message, "param": None, "sequence_number": 0}
+        return b"event: error\ndata: %b\n\n" % dump(self.error(message, code, 400, is_stop) | flat)
+
+
+RESPONSES = Responses()
+
+
+def _conversation(fields: Json) -> str:
+    conversation = fields.get("conversation")
+    return as_text(conversation) or as_text(as_dict(conversation).get("id"))
+
+
+def _add_tools(estimate: InputEstimate, tools: object) -> None:
+    if isinstance(tools, dict):  # an update to the configuration
+        tools = [
+            change.get("definition") for key in ("add", "replace") for change in as_dicts(tools.get(key))
+        ]
+    for tool in as_dicts(tools):
+        kind = as_text(tool.get("type"))
+        local_shell = kind == "shell" and as_dict(tool.get("environment")).get("type") in (None, "local")
+        if (
+            kind in _CLIENT_TOOLS
+            or local_shell
+            or (kind == "tool_search" and tool.get("execution") == "client")
+        ):
+            estimate.add_client_tool(tool, _CLIENT_TOOLS.get(kind, 2_000))
+            _add_tools(estimate, tool.get("tools"))
+            continue
+        estimate.add_server_tool(kind)
+        if "web_search" in kind or kind == "file_search":
+            estimate.searches += DEFAULT_SEARCHES
+            estimate.preview_search |= kind.startswith("web_search_preview")
+        elif kind == "image_generation":
+            estimate.image_model = as_text(tool.get("model")) or DEFAULT_IMAGE_MODEL
+
+
+def _call(item: Json) -> ToolCall | None:
+    """The call that an item asks the client to run."""
+    kind = as_text(item.get("type"))
+    if not kind.endswith("_call") or not item.get("call_id") or item.get("execution") == "server":
+        return None
+    given = (item[key] for key in ("arguments", "input", "action", "actions", "operation") if item.get(key))
+    arguments = next(given, "")
+    text = original_arguments(arguments) if isinstance(arguments, str) else dump_text(arguments)
+    return ToolCall(as_text(item["call_id"]), as_text(item.get("name")) or kind.removesuffix("_call"), text)
+
+
+def _usage(body: Json, items: list[Json]) -> Usage | None:
+    usage, tools = as_dict(body.get("usage")), as_dict(body.get("tool_usage"))
+    output = as_count(usage.get("output_tokens"))
+    if output is None:
+        return None
+    details = usage.get("input_tokens_details")
+    searches = as_count(as_dict(tools.get("web_search")).get("num_requests"))
+    if searches is None:
+        actions = [as_dict(item.get("action")) for item in items if item.get("type") == "web_search_call"]
+        searches = sum(action.get("type", "search") == "search" for action in actions)
+    images = Tokens(
+        input_tokens=count_at(tools, "image_gen", "input_tokens"),
+        output_tokens=count_at(tools, "image_gen", "output_tokens")
+        or GENERATED_IMAGE_TOKENS * sum(item.get("type") == "image_generation_call" for item in items),
+    )
+    return Usage(
+        input_tokens=count_at(usage, "input_tokens"),
+        cache_read_tokens=count_at(details, "cached_tokens"),
+        cache_write_tokens=count_at(details, "cache_write_tokens"),
+        output_tokens=output,
+        short_write_tokens=count_at(details, "cache_write_tokens_details", "ttl_30m_tokens"),
+        long_write_tokens=count_at(details, "cache_write_tokens_details", "ttl_12h_tokens"),
+        tier=as_text(body.get("service_tier")) or None,
+        web_searches=searches,
+        file_searches=sum(item.get("type") == "file_search_call" for item in items),
+        image_generation=images if images.input_tokens or images.output_tokens else None,
+        reported_usd=reported_usd(usage),
+    )
+
+
+class _Stream(Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._response: Json = {}
+        self._items: dict[int, Json] = {}
+        self._unfinished: dict[int, list[str]] = {}
+
+    def add(self, event: Json) -> None:
+        kind, index = as_text(event.get("type")), self._index_of(event)
+        if kind.endswith(_GENERATED):
+            text = as_text(event.get("delta"))
+            self.output.add(text)
+            if kind == "response.output_text.delta":
+                self.text.add(text)
+            if kind in ("response.output_text.delta", "response.function_call_arguments.delta"):
+                self._unfinished.setdefault(index, []).append(text)
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            self._items[index] = as_dict(event.get("item"))
+            self._unfinished.pop(index, None)
+        elif kind in _TERMINAL:
+            self._response = {"status": kind.removeprefix("response.")} | as_dict(event.get("response"))
+            self.ended = self.usage_is_final = True
+        elif "response" in event and not self.ended:
+            self._response = as_dict(event["response"])
+
+    def _index_of(self, event: Json) -> int:
+        """Some compatible servers give no index. Then the item's id tells, or else its place."""
+        if (index := as_count(event.get("output_index"))) is not None:
+            return index
+        name = event.get("item_id") or as_dict(event.get("item")).get("id")
+        place = max(self._items, default=0) + (event.get("type") == "response.output_item.added")
+        return next((index for index, item in self._items.items() if name and item.get("id") == name), place)
+
+    def body(self) -> Json:
+        if self.ended and (final := as_dicts(self._response.get("output"))):
+            # Encrypted reasoning may come only with the item's own event.
+            secrets = {
+                as_text(item.get("id")): item.get("encrypted_content") for item in self._items.values()
+            }
+            output = [
+                item | {"encrypted_content": secret}
+                if (secret := secrets.get(as_text(item.get("id"))))
+                else item
+                for item in final
+            ]
+            return self._response | {"output": output}
+        items = dict(self._items)
+        for index, parts in self._unfinished.items():
+            item, text = items.get(index, {"type": "message", "role": "assistant"}), "".join(parts)
+            content = [{"type": "output_text", "text": text, "annotations": []}]
+            items[index] = item | ({"arguments": text} if "call_id" in item else {"content": content})
+        return {"status": "in_progress"} | self._response | {"output": list(items.values())}
