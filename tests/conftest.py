@@ -71,6 +71,9 @@ def isolated(request, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / "no-credentials"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")
+    # Tests trust no certificate authority. Loading a bundle of them costs each new client 30 ms.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     everywhere = request.config.getoption("--postgres")

@@ -168,3 +168,10 @@ def test_the_same_conversation_always_costs_the_same(fake, call):
         first = call()
         call([{"role": "user", "content": "hi"}, *call.said(first), *call.results(first)])
     assert fake.requests[1].usd == fake.requests[3].usd
+
+
+def test_a_price_may_include_the_caches():
+    with FakeProvider(sized(10_003), prices={"mine": (3, 15, 0.3, 3.75)}) as fake:
+        for _ in range(2):
+            fake.openai().responses.create(model="mine", input=LONG)
+        assert list(map(micros, fake.requests)) == [37_500 + 1509, 3000 + 1509]

@@ -57,7 +57,8 @@ class FakeProvider:
     """A scripted stand-in for the model providers on loopback, which keeps its own bill.
 
     `script` is one item, a list of them (played in order, the last repeating) or a function of the
-    `Request`. `prices` maps a model to its input and output price in USD per million tokens.
+    `Request`. `prices` maps a model to its input and output price in USD per million tokens,
+    which may be followed by those of a cache read and a cache write.
     `tokens_per_second` is the speed at which streams are written. With `close_lag`, the model stops
     writing that many seconds after a stream is closed; without it, the whole reply is billed.
     """

@@ -11,7 +11,7 @@ from decimal import Decimal
 
 from runcap import UsageError
 
-Prices = Mapping[str, tuple[Decimal | float | str, Decimal | float | str]]
+Prices = Mapping[str, tuple[Decimal | float | str, ...]]
 
 WEB_SEARCH_USD = Decimal("0.01")
 TIER_FACTORS = {"flex": Decimal("0.5"), "priority": Decimal(2), "fast": Decimal(2), "ultrafast": Decimal(6)}
@@ -98,7 +98,7 @@ _CLAUDE_ON_BEDROCK_FACTORS = {"global": Decimal(1), "us-gov": Decimal("1.2")}
 
 class PriceList:
     def __init__(self, prices: Prices) -> None:
-        self._own = {model: _flat(model, pair) for model, pair in prices.items()}
+        self._own = {model: _given(model, row) for model, row in prices.items()}
         self._rates = _LIST_PRICES | self._own
 
     @property
@@ -141,11 +141,15 @@ class PriceList:
         return (for_input + for_output) * factor / 1_000_000
 
 
-def _flat(model: str, pair: tuple[object, object]) -> _Rate:
+def _given(model: str, row: tuple[object, ...]) -> _Rate:
     try:
-        plain, output = (Decimal(str(price)) for price in pair)
-        if all(price.is_finite() and price >= 0 for price in (plain, output)):
-            return _Rate(plain, output, plain, plain, plain)
+        plain, output, *cache = (Decimal(str(price)) for price in row)
+        read, write = cache or (plain, plain)
+        if all(price.is_finite() and price >= 0 for price in (plain, output, read, write)):
+            return _Rate(plain, output, read, write, write)
     except (ArithmeticError, TypeError, ValueError):
         pass
-    raise UsageError(f"The price of {model} must be (input, output) in USD per million tokens; got {pair!r}.")
+    raise UsageError(
+        f"The price of {model} must be (input, output) in USD per million tokens, "
+        f"or (input, output, cache read, cache write); got {row!r}."
+    )
