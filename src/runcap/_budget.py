@@ -8,6 +8,8 @@ from runcap._errors import UsageError
 from runcap._money import Dollars, parse_usd
 
 MAX_COUNT = 10**15
+WARNING_PERCENT = 80
+"""The share of a limit at which a person is told that it is nearly used."""
 
 
 @dataclass(frozen=True, init=False, repr=False)

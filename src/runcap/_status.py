@@ -2,6 +2,9 @@
 
 from enum import StrEnum
 
+EXEC_VARIABLE = "RUNCAP_EXEC"
+"""`runcap exec` tells its child of their run in this variable, as JSON."""
+
 
 class _Word(StrEnum):
     __repr__ = str.__repr__
@@ -41,6 +44,10 @@ class Reason(_Word):
     TRUNCATED = "truncated"
     ERROR = "error"
     APPROVAL = "approval"
+
+
+RAISABLE = (Reason.USD, Reason.STEPS, Reason.TOKENS, Reason.SECONDS, Reason.CALLS)
+"""The reasons for a stop that a higher limit ends."""
 
 
 class Basis(_Word):

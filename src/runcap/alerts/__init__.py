@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 
+from runcap._budget import WARNING_PERCENT
 from runcap._errors import Stopped
 from runcap._money import dollars
 from runcap._settings import Settings
@@ -111,7 +112,20 @@ def _after_call(store: Store, settings: Settings, settled: Settled, breaker: str
         )
         cause = breaker, call.bounded, _hour(store)
         yield Alert(Kind.OVERRUN, cause, message, details(Reason.USD, None, call.nanos))
+    yield from _nearly_used(settled.run)
     yield from _totals.alerts_of(store, settings, call)
+
+
+def _nearly_used(run: RunRow) -> Iterator[Alert]:
+    """For the runs that a person starts and may raise in time. A service's short runs would flood her."""
+    limit, spent = run.limit_nanos, run.spent_nanos
+    is_a_session = run.kind == "exec" or (run.kind == "gateway" and run.key)
+    if is_a_session and limit and spent * 100 >= limit * WARNING_PERCENT:
+        message = (
+            f"Run {describe(run)} has used {WARNING_PERCENT}% of its limit: {dollars(spent)} of"
+            f" {dollars(limit)}. To give it more: runcap raise {run.id} --usd N"
+        )
+        yield Alert(Kind.THRESHOLD, (run.id, limit), message, details(Reason.USD, "run", spent))
 
 
 def _breaker(store: Store, name: str) -> Iterator[Alert]:

@@ -46,6 +46,10 @@ def _is_inherited(stop: Stopped, ancestors: dict[str, RunRow]) -> bool:
     return any(ancestor.stop_scope == stop.scope for ancestor in ancestors.values())
 
 
+def _met(run: RunRow) -> str:
+    return "is waiting, paused" if run.is_paused else "was stopped"
+
+
 def _own(owner: RunRow, run: RunRow, stop: Stopped) -> Alert:
     """A limit that was raised and is hit again is a new cause; so is a loop after a resume."""
     about = details(stop.reason, stop.scope, owner.spent_nanos)
@@ -60,7 +64,7 @@ def _own(owner: RunRow, run: RunRow, stop: Stopped) -> Alert:
         cause = (*run.ancestors.split()[-1:], stop.reason, None)
     else:
         cause = (owner.id, stop.reason, getattr(owner, LIMIT_COLUMNS.get(stop.reason, "epoch")))
-    return Alert(Kind.LIMIT, cause, f"Run {describe(run)} was stopped. {stop.message}", about)
+    return Alert(Kind.LIMIT, cause, f"Run {describe(run)} {_met(run)}. {stop.message}", about)
 
 
 def _standing(allowances: list[Allowance], run: RunRow, stop: Stopped) -> Iterator[Alert]:
@@ -70,7 +74,7 @@ def _standing(allowances: list[Allowance], run: RunRow, stop: Stopped) -> Iterat
         yield Alert(
             Kind.LIMIT,
             (one.period, one.value, stop.reason, size),
-            f"Run {describe(run)} was stopped by a standing limit. {stop.message}",
+            f"Run {describe(run)} {_met(run)} by a standing limit. {stop.message}",
             details(stop.reason, stop.scope),
             (one.limit.per, one.limit.each),
         )

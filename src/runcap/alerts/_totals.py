@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from runcap._budget import WARNING_PERCENT
 from runcap._money import dollars, to_nanos
 from runcap._settings import Limit, Settings
 from runcap._status import Reason
@@ -18,7 +19,6 @@ from runcap._text import counted
 from runcap.alerts._alert import FEATURE, Alert, Kind, Memory, details
 from runcap.store import Allowance, CallRow, Store, trailing_nanos
 
-THRESHOLD_PERCENT = 80
 SPIKE_FACTOR = 3
 FIRST_HOUR_FLOORS = 10
 """With no history, any spend is above the average. It takes this many floors, so that a launch is quiet."""
@@ -88,7 +88,7 @@ def _thresholds(allowance: Allowance, headroom: _Headroom) -> Iterator[Alert]:
     for unit, used in ((Reason.USD, allowance.used.spent_nanos), (Reason.CALLS, allowance.used.calls)):
         if not (size := size_of(allowance, unit)):
             continue
-        if used < (level := -(-size * THRESHOLD_PERCENT // 100)):
+        if used < (level := -(-size * WARNING_PERCENT // 100)):
             headroom.narrow(unit, level - used)
             continue
         allowed, spent = (counted(n, "call") if unit == Reason.CALLS else dollars(n) for n in (size, used))

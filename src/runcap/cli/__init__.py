@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,6 +24,7 @@ _PANELS = {
         "gateway": "_gateway:gateway",
     },
     "Look": {
+        "status": "_status:status",
         "runs": "_runs:runs",
         "show": "_show:show",
         "log": "_runs:log",
@@ -33,6 +34,7 @@ _PANELS = {
     },
     "Control": {
         "limits": "_limits:limits",
+        "raise": "_raise:raise_",
         "stop": "_limits:stop",
         "reset": "_limits:reset",
         "prices": "_prices:prices",
@@ -43,12 +45,14 @@ _PANELS = {
         "dead": "_jobs:dead",
     },
     "Upkeep": {
+        "init": "_init:init",
         "replay": "_replay:replay",
         "check": "_upkeep:check",
         "prune": "_upkeep:prune",
     },
 }
 _COMMANDS = {name: (panel, home) for panel, homes in _PANELS.items() for name, home in homes.items()}
+_HELP_FLAGS = ["--help", "-h"]
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 _SAY_WHY_THEY_STOPPED = ("run", "resume", "exec")
 
@@ -56,9 +60,8 @@ _SAY_WHY_THEY_STOPPED = ("run", "resume", "exec")
 def build_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
     app = typer.Typer(
         name="runcap",
-        add_completion=False,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["--help", "-h"]},
+        context_settings={"help_option_names": _HELP_FLAGS},
     )
     app.callback()(_root)
     for name in names:
@@ -108,12 +111,29 @@ def main() -> None:
     sys.exit(code)
 
 
+def _hide_flag_types(command: Any) -> None:
+    """Typer's help shows `<bool>` after a flag, as if it took a value."""
+    context = typer.Context(command, help_option_names=_HELP_FLAGS)
+    for parameter in command.get_params(context):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_flag_types(subcommand)
+
+
 def _dispatch(arguments: list[str]) -> int:
     """Run one command, and give its exit code."""
     named = [name for name in arguments[:1] if name in _COMMANDS]
     try:
+        if named == ["status"] and len(arguments) <= 2 and not any(word[:1] == "-" for word in arguments):
+            from runcap.cli._status import status
+
+            status(*arguments[1:])  # Typer loads pydantic to parse them, which takes longer than the command.
+            return 0
         app = build_app([] if arguments[0] == "--version" else named or _COMMANDS)
-        return app(arguments, prog_name="runcap", standalone_mode=False) or 0
+        command = typer.main.get_command(app)
+        _hide_flag_types(command)
+        return command.main(arguments, prog_name="runcap", standalone_mode=False) or 0
     except KeyboardInterrupt:
         return 130
     except typer.Abort:

@@ -1,5 +1,7 @@
 """The flags that several commands share."""
 
+import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +15,9 @@ Steps = Annotated[str | None, typer.Option("--steps", metavar="N", help="The mos
 Tokens = Annotated[
     str | None, typer.Option("--tokens", metavar="N", help="The most input plus output tokens.")
 ]
-Seconds = Annotated[str | None, typer.Option("--seconds", metavar="N", help="The most active time.")]
+Seconds = Annotated[
+    str | None, typer.Option("--seconds", metavar="TIME", help="The most active time: 90, 30m or 8h.")
+]
 Key = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Names this piece of work.")]
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="A label. May be repeated.")
@@ -31,7 +35,19 @@ Until = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON: a line per item of a list, or one object.")]
 
-_NUMBERS = {"usd": str, "steps": int, "tokens": int, "seconds": float}
+_UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)([dhms])")
+
+
+def _seconds(text: str) -> float:
+    """A number of seconds, or a time with units, such as 30m or 1h30m."""
+    parts = _DURATION.findall(text.lower())
+    if parts and "".join(map("".join, parts)) == text.lower():
+        return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+    return float(text)
+
+
+_NUMBERS: dict[str, Callable[[str], object]] = {"usd": str, "steps": int, "tokens": int, "seconds": _seconds}
 
 
 def limits_of(usd: str | None, steps: str | None, tokens: str | None, seconds: str | None) -> dict[str, Any]:
@@ -43,8 +59,9 @@ def limits_of(usd: str | None, steps: str | None, tokens: str | None, seconds: s
                 limits[name] = None if text.lower() == "none" else kind(text)
             except ValueError:
                 whole = "whole " if kind is int else ""
+                time = ", a time like 30m or 8h" if kind is _seconds else ""
                 raise UsageError(
-                    f"--{name} must be a {whole}number from 0 up, or none; got {text!r}."
+                    f"--{name} must be a {whole}number from 0 up{time}, or none; got {text!r}."
                 ) from None
     only(**limits)
     return limits

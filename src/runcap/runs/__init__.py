@@ -1,11 +1,13 @@
 """Open, nest, stop and find the current run."""
 
+from runcap._status import EXEC_VARIABLE
 from runcap.runs._current import Block, caller, current_run, enter, leave, parent_for, set_current_run
 from runcap.runs._live import LiveRun
 from runcap.runs._open import (
     STOPPED_ALL,
     Plan,
     ending_for,
+    limit_columns,
     open_run,
     resume_run,
     stop,
@@ -16,7 +18,6 @@ from runcap.runs._open import (
     with_store,
 )
 from runcap.runs._tenants import (
-    EXEC_VARIABLE,
     Balance,
     account_of,
     add_credit,
@@ -42,6 +43,7 @@ __all__ = [
     "enter",
     "how_to_raise",
     "leave",
+    "limit_columns",
     "open_run",
     "parent_for",
     "refuse_inside_exec",

@@ -1,5 +1,6 @@
 """A run that this process has open."""
 
+import contextlib
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,9 @@ from runcap.store import Ending, Opened, RunRow, Store, check_epoch
 
 if TYPE_CHECKING:
     from runcap.loops import Policy
+
+_RECHECK_SECONDS = 0.5
+"""A deadline this near is read again before it is acted on, and no more often than this."""
 
 
 class LiveRun:
@@ -37,14 +41,20 @@ class LiveRun:
         """When one of its replies last made progress, on the monotonic clock."""
         self.epoch = row.epoch
         self._began = time.monotonic() - row.seconds_used(opened.now)
-        self._deadlines = sorted(
-            (time.monotonic() + run.limit_seconds - run.seconds_used(opened.now), run)
-            for run in (row, *opened.ancestors)
-            if run.limit_seconds is not None
-        )
-        self._binding = next((pair for pair in self._deadlines if not pair[1].watch), None)
+        family = (row, *opened.ancestors)
+        self._clocks = {run.id: time.monotonic() - run.seconds_used(opened.now) for run in family}
+        """For it and each ancestor, the monotonic time from which its active seconds count."""
+        self._recheck_at = 0.0
+        self.see(family)
         if self.is_ours:
             telemetry.run_began(row)
+
+    def see(self, family: Sequence[RunRow]) -> None:
+        """Take the deadlines from these rows of it and its ancestors, since `runcap raise` may move them."""
+        self._deadlines = sorted(
+            (self._clocks[run.id] + run.limit_seconds, run) for run in family if run.limit_seconds is not None
+        )
+        self._binding = next((pair for pair in self._deadlines if not pair[1].watch), None)
 
     def owner(self) -> str:
         return self.store.lease.owner(self.settings.store.lease_seconds)
@@ -58,6 +68,10 @@ class LiveRun:
 
     def seconds_left(self) -> float | None:
         """Until the nearest deadline that binds, its own or an ancestor's."""
+        if self._binding and self._binding[0] - _RECHECK_SECONDS <= time.monotonic() >= self._recheck_at:
+            self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+            with contextlib.suppress(Stopped):  # Without the store, the deadline stands.
+                self.see(self.store.runs.get(self.chain))
         return self._binding and self._binding[0] - time.monotonic()
 
     def is_watched_overdue(self) -> bool:
@@ -83,6 +97,7 @@ class LiveRun:
         family = self.store.ledger.family(self.chain, self.labels, self.limits())
         for row in family[:1]:
             self.check_owner(row)
+        self.see(family)
         return stop_of(family)
 
     def stop(self, stop: Stopped) -> Stopped:

@@ -52,6 +52,8 @@ class Plan:
     task: str | None = None
     model: str | None = None
     entries: Sequence[NewEntry] = ()
+    pauses: bool = False
+    """Whether its program stays open at a limit, for a person to raise it."""
     id: str = field(default_factory=lambda: secrets.token_hex(6))
 
     def __post_init__(self) -> None:
@@ -138,6 +140,7 @@ def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
         parent=parent.id if parent else None,
         ancestors=" ".join(parent.chain if parent else ()),
         watch=int(plan.watch),
+        pauses=int(plan.pauses),
         started=0,
         touched=0,
         owner=store.lease.owner(settings.store.lease_seconds),
@@ -147,11 +150,16 @@ def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
 
 
 def _resume(row: RunRow, limits: Mapping[str, Any], parent: LiveRun | None) -> LiveRun:
-    columns = _columns(only(**limits), limits)
+    columns = limit_columns(limits)
     store, settings = surroundings(parent)
     store.lease.reap(force=True)
     owner = store.lease.owner(settings.store.lease_seconds)
     return LiveRun(store, settings, store.runs.resume(row, owner, columns, parent.chain if parent else ()))
+
+
+def limit_columns(limits: Mapping[str, Any]) -> dict[str, Any]:
+    """Some of `Budget`'s arguments, as the columns of a run."""
+    return _columns(only(**limits), limits)
 
 
 def _columns(budget: Budget, names: Mapping[str, object]) -> dict[str, Any]:

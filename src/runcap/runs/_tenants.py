@@ -11,11 +11,9 @@ from decimal import Decimal
 from runcap._errors import UsageError
 from runcap._money import Dollars, parse_usd, to_nanos, to_usd
 from runcap._settings import STORED, Per, checked_limit, load_settings
+from runcap._status import EXEC_VARIABLE
 from runcap._text import check_labels, check_name
 from runcap.store import Account, Allowance, open_store, zone_of
-
-EXEC_VARIABLE = "RUNCAP_EXEC"
-"""`runcap exec` sets it for its child."""
 
 
 @dataclass(frozen=True)

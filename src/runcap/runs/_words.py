@@ -8,8 +8,6 @@ from runcap._money import to_usd
 from runcap._status import Reason
 from runcap.store import RunRow
 
-_SET_BY = {"cap": "Raise {} in runcap.cap()", "exec": "Raise --{}", "gateway": "Raise the gateway's --{}"}
-
 
 def scope_of(run: RunRow, asker: str) -> str:
     return "run" if run.id == asker else f"ancestor:{run.id}"
@@ -22,7 +20,14 @@ def whose(run: RunRow, asker: str) -> str:
 def how_to_raise(run: RunRow, limit: Reason) -> str:
     if run.kind == "agent":
         return f"To go on, resume with a higher limit: runcap resume {run.id} --{limit} N"
-    return f"{_SET_BY[run.kind].format(limit)} to go on."
+    command = f"runcap raise {run.id} --{limit} N"
+    if run.kind == "cap":
+        return f"Raise {limit} in runcap.cap() to go on, or while it is open: {command}"
+    if run.kind == "gateway":
+        return f"To go on: {command}" if run.key else f"Raise the gateway's --{limit} to go on."
+    return (
+        f"To go on, run this in another terminal: {command}" if run.pauses else f"Raise --{limit} to go on."
+    )
 
 
 def stop_of(family: Sequence[RunRow]) -> Stopped | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from runcap._call import Call
 from runcap._money import to_usd
-from runcap._status import Basis, Outcome, Status
+from runcap._status import RAISABLE, Basis, Outcome, Status
 from runcap.store._database import Transaction, marks
 
 
@@ -78,6 +78,15 @@ class RunRow(NamedTuple):
     """With the next two, the figures of the limit behind `stop_reason`."""
     stop_used_nanos: int | None = None
     stop_resets: float | None = None
+    pauses: int = 0
+    """Its program stays open at a limit, so that it can go on once a person has raised that."""
+    raised_from: str | None = None
+    """After `runcap raise`, the limits that its program had named, by column, as JSON."""
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it is live, and waits for a higher limit."""
+        return bool(self.pauses and self.owner) and self.stop_reason in RAISABLE
 
     def seconds_used(self, now: float) -> float:
         return self.active_seconds + (0 if self.active_since is None else max(0, now - self.active_since))

@@ -1,5 +1,6 @@
 """A run's life in the ledger: opened, stopped, ended, orphaned and taken up again."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -178,6 +179,24 @@ class Runs:
                 put_stop(tx, run_id, stop)
                 _update(tx, run, interrupted=0)
 
+    def raise_limits(self, run_id: str, limits: dict[str, Any]) -> RunRow:
+        """Set new totals, by column, and lift the stops that the old ones caused, in nested runs too."""
+        scope = f"ancestor:{run_id}"
+        with self._database.transaction() as tx:
+            nested = tx.rows("SELECT id FROM runs WHERE stop_scope = ? AND owner IS NOT NULL", (scope,))
+            run, *others = lock_runs(tx, [run_id, *(id for (id,) in nested)])
+            named = {column: getattr(run, column) for column in limits} | json.loads(run.raised_from or "{}")
+            for other in others:
+                if other.kind != "agent" and other.stop_scope == scope and _is_raised(run, limits, other):
+                    _update(tx, other, **_NO_STOP)
+            # An agent's stop also binds the tools that it abandoned, so only resuming it lifts that.
+            lifts = run.kind != "agent" and run.stop_scope == "run" and _is_raised(run, limits, run)
+            return _update(tx, run, **limits, **(_NO_STOP if lifts else {}), raised_from=json.dumps(named))
+
+    def set_pauses(self, run_id: str, pauses: bool) -> RunRow:
+        with self._database.transaction() as tx:
+            return _update(tx, *lock_runs(tx, [run_id]), pauses=int(pauses))
+
     def get(self, ids: Sequence[str]) -> list[RunRow]:
         """Those that exist, in the order of `ids`."""
         rows = self._database.rows(f"{SELECT_RUNS} WHERE id IN ({marks(ids)})", ids)
@@ -261,13 +280,24 @@ def _join(tx: Transaction, run: RunRow, new: RunRow) -> RunRow:
     ):  # A dollar limit is named together with its overdraft.
         changes["overdraft_nanos"] = new.overdraft_nanos
     watch = int(new.watch and (run.watch or not run.owner))  # watching never lifts a cap that is in use
+    # A program that names the same limit as before has not changed its mind, so a person's raise stands.
+    named = json.loads(run.raised_from or "{}")
+    kept = {column: old for column, old in named.items() if changes.get(column, old) == old}
+    changes = {column: value for column, value in changes.items() if column not in kept}
+    changes |= {"raised_from": json.dumps(kept) if kept else None, "pauses": new.pauses}
     column = LIMIT_COLUMNS.get(run.stop_reason or "")
-    raised = column in changes and (changes[column] is None or changes[column] > (getattr(run, column) or 0))
+    raised = _is_raised(run, changes, run)
     raised |= run.stop_reason == Reason.USD and new.overdraft_nanos > run.overdraft_nanos
     if raised or run.stop_scope != "run" or (watch and (column or run.stop_reason == Reason.LOOP)):
         changes |= _NO_STOP
     changes |= _RUNNING | {"active_since": run.active_since or tx.now}
     return _update(tx, run, **changes, owner=new.owner, watch=watch, touched=tx.now)
+
+
+def _is_raised(owner: RunRow, limits: dict[str, Any], stopped: RunRow) -> bool:
+    """Whether these new totals for `owner` are above the limit that stopped a run."""
+    column = LIMIT_COLUMNS.get(stopped.stop_reason or "")
+    return column in limits and (limits[column] is None or limits[column] > (getattr(owner, column) or 0))
 
 
 def _count_descendant(tx: Transaction, ancestors: list[RunRow], nesting: Nesting) -> str | None:

@@ -165,6 +165,10 @@ _SECOND: list[Step] = [
     ) {compact};
     CREATE UNIQUE INDEX credits_by_key ON account_changes (label, value, key) WHERE key IS NOT NULL
     """,
+    """
+    ALTER TABLE runs ADD COLUMN pauses BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE runs ADD COLUMN raised_from TEXT
+    """,
 ]
 
 MIGRATIONS: tuple[Sequence[Step], ...] = ([_FIRST], _SECOND)

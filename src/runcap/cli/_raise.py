@@ -1,0 +1,70 @@
+"""`runcap raise`: give a run more, from any other terminal."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runcap._errors import UsageError
+from runcap._money import dollars
+from runcap._status import Reason, Status
+from runcap._text import counted, printable
+from runcap.cli._options import Seconds, Steps, Tokens, Usd, limits_of
+from runcap.cli._store import current_store
+from runcap.store import LIMIT_COLUMNS
+
+if TYPE_CHECKING:
+    from runcap.store import RunRow
+
+
+def raise_(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="Its id, the start of its id, or its key.")],
+    usd: Usd = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    seconds: Seconds = None,
+) -> None:
+    """Raise the limits of a live or stopped run. Each is its new total, and "none" lifts it."""
+    from runcap.runs import limit_columns, refuse_inside_exec
+
+    refuse_inside_exec("Raising a limit")
+    limits = limits_of(usd, steps, tokens, seconds)
+    if not limits:
+        raise UsageError("Name a new total, as in: runcap raise RUN --usd 10")
+    store, columns = current_store(), limit_columns(limits)
+    before = store.runs.find(run_id)
+    if before.status == Status.COMPLETED and (before.kind == "agent" or before.key is None):
+        raise UsageError(f"Run {before.id} has completed, so it has no limit left to raise.")
+    for name in limits:
+        old, new = getattr(before, LIMIT_COLUMNS[name]), columns[LIMIT_COLUMNS[name]]
+        if new is not None and (old is None or new < old):
+            raise UsageError(
+                f"--{name} is the run's new total, and run {before.id} has {_limit(before, name)} already."
+                f" Name a higher one, or end the run with: runcap stop {before.id}"
+            )
+    run = store.runs.raise_limits(before.id, columns)
+    totals = " and ".join(_limit(run, name) for name in limits)
+    print(printable(f"Run {run.id} now has {totals}, and has spent {dollars(run.spent_nanos)}. {_next(run)}"))
+
+
+def _limit(run: "RunRow", name: str) -> str:
+    amount = getattr(run, LIMIT_COLUMNS[name])
+    if amount is None:
+        return f"no limit on {name}"
+    if name == Reason.SECONDS:
+        return f"a limit of {amount:g} seconds"
+    return f"a limit of {dollars(amount) if name == Reason.USD else counted(amount, name.removesuffix('s'))}"
+
+
+def _next(run: "RunRow") -> str:
+    """What follows from the raise, or what else the person has to do."""
+    if run.kind == "agent" and (run.stop_reason or not run.owner):
+        return f"To go on: runcap resume {run.id}"
+    if run.stop_reason:
+        return f"It is still stopped. {run.stop_message}"
+    if run.owner:
+        return "Its calls go on."
+    if run.key is None:
+        return "Its program has ended, and without a key no other can join it. Start a new run."
+    if run.kind == "gateway":
+        return "It goes on at its next request."
+    return f"Its program has ended. To go on, start it again with the key {run.key!r}."

@@ -1,0 +1,128 @@
+"""`runcap status`: one line about one run.
+
+A status line runs it many times a minute, and importing the store takes longer than all the rest. So it
+first reads a SQLite file by itself, and leaves every case but the plain one to the store.
+"""
+
+import contextlib
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+import typer
+
+from runcap._budget import WARNING_PERCENT
+from runcap._errors import UsageError
+from runcap._money import dollars
+from runcap._status import EXEC_VARIABLE, RAISABLE, Status
+from runcap._text import counted, printable
+
+Row = Mapping[str, Any]
+
+_RUN_AND_OWNER = (
+    "SELECT runs.*, owners.pid, owners.expires FROM runs LEFT JOIN owners ON owners.id = runs.owner WHERE"
+)
+
+
+def status(
+    run_id: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN]", help="By default the run around this command, or the only live one."),
+    ] = None,
+) -> None:
+    """Print one line: what a run has spent, what is left, and whether it waits."""
+    name = run_id or _enclosing_run()
+    row = name and _read_directly(name)
+    run, now = (row, time.time()) if row else _read_from_store(name)
+    print(printable(f"Run {run['id']}: {', '.join(_amounts(run, now))}. {_state(run)}"))
+
+
+def _enclosing_run() -> str | None:
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        return str(json.loads(os.environ[EXEC_VARIABLE])["chain"][0])
+    return None
+
+
+def _read_directly(name: str) -> Row | None:
+    """The run, if a SQLite file of today's format has exactly one of this name, and its process is alive."""
+    path = Path(os.environ.get("RUNCAP_STORE") or platformdirs.user_data_path("runcap") / "runcap.db")
+    uri = f"{path.absolute().as_uri()}?mode=rw"
+    with (
+        contextlib.suppress(sqlite3.Error, OSError, ValueError),
+        contextlib.closing(sqlite3.connect(uri, uri=True)) as connection,
+    ):
+        connection.row_factory = sqlite3.Row
+        rows = connection.execute(f"{_RUN_AND_OWNER} runs.id = ?", (name,)).fetchall()
+        sql = f"{_RUN_AND_OWNER} key = ? OR substr(runs.id, 1, ?) = ? LIMIT 2"
+        [run] = map(dict, rows or connection.execute(sql, (name, max(len(name), 4), name)))
+        if "pauses" in run and (run["owner"] is None or _is_alive(run)):
+            return run
+    return None
+
+
+def _is_alive(run: Row) -> bool:
+    if os.name != "posix" or (run["expires"] or 0) < time.time():
+        return False
+    os.kill(run["pid"], 0)  # This sends nothing, and raises if there is no such process.
+    return True
+
+
+def _read_from_store(name: str | None) -> tuple[Row, float]:
+    from runcap.cli._store import current_store
+
+    store = current_store()
+    if name is None:
+        live = store.database.rows("SELECT id FROM runs WHERE owner IS NOT NULL AND parent IS NULL LIMIT 2")
+        if len(live) != 1:
+            cause = "Several runs are" if live else "No run is"
+            raise UsageError(f"{cause} live, so name one: runcap status RUN. `runcap runs` lists them.")
+        [(name,)] = live
+    return store.runs.find(name)._asdict(), store.database.now()
+
+
+def _amounts(run: Row, now: float) -> list[str]:
+    spent, limit = run["spent_nanos"], run["limit_nanos"]
+    if limit is None:
+        amounts = [f"{dollars(spent)} spent"]
+    else:
+        percent = spent * 100 // limit if limit else 100
+        warning = "!" if percent >= WARNING_PERCENT else ""
+        left = dollars(max(0, limit - spent))
+        amounts = [f"{dollars(spent)} of {dollars(limit)} ({percent}%{warning})", f"{left} left"]
+    steps = run["limit_steps"]
+    amounts.append(
+        counted(run["steps"], "step") if steps is None else f"{run['steps']:,} of {counted(steps, 'step')}"
+    )
+    if run["limit_tokens"] is not None:
+        amounts.append(f"{run['tokens']:,} of {counted(run['limit_tokens'], 'token')}")
+    if run["limit_seconds"] is not None:
+        used = run["active_seconds"] + max(0, now - (run["active_since"] or now))
+        amounts.append(f"{_duration(used)} of {_duration(run['limit_seconds'])}")
+    return amounts
+
+
+def _duration(seconds: float) -> str:
+    hours, minutes = divmod(int(seconds) // 60, 60)
+    if hours:
+        return f"{hours}h{minutes}m" if minutes else f"{hours}h"
+    return f"{minutes}m" if minutes >= 2 else f"{seconds:.0f}s"
+
+
+def _state(run: Row) -> str:
+    reason = run["stop_reason"]
+    if run["status"] != Status.RUNNING:
+        why = "" if run["reason"] in (None, "done") else f" ({run['reason']})"
+        return f"It is {run['status']}{why}."
+    if reason is None:
+        return "It is running."
+    if not run["pauses"] or reason not in RAISABLE:
+        return f"It is stopped ({reason})."
+    whose, _, name = run["stop_scope"].partition(":")
+    if whose == "limit":
+        return "It is paused, waiting for a standing limit: runcap limits"
+    return f"It is paused, waiting for: runcap raise {name or run['id']} --{reason} N"
