@@ -7,24 +7,20 @@ The folder holds *.jsonl.gz files as `runcap replay` reads them, where each run 
 """
 
 import gzip
-import itertools
 import json
 import os
 import sys
 import time
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 from runcap.loops import Strict, ToolRequest, detector
-from runcap.loops._progress import ProgressDetector, Thresholds
 from runcap.reports import Recording, judge, read_recordings
 
 LONG_STEPS = 20
 FEWEST_CAPPED_RUNS = 10
 COLUMNS = "false | long | saved | macro | caught"
-GRID = [Thresholds(*values) for values in itertools.product((2, 3, 4), (3, 4, 5), (9,), (8, 10, 12))]
 
 
 @dataclass
@@ -131,24 +127,6 @@ def print_table(heading, rows):
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def leave_one_out(runs):
-    """Score each source with the thresholds that do best on all the others."""
-    tallies = {}
-    for thresholds in GRID:
-        with patch("runcap.reports._recordings.detector", lambda _, t=thresholds: ProgressDetector(True, t)):
-            tallies[thresholds] = tally(runs, policy("progress"))
-
-    def merit(sources):
-        false, long, saved, macro, _ = (rate or 0 for rate in rates(sources))
-        return false <= 0.5 and long <= 1, saved + macro
-
-    held_out = {}
-    for source in sorted({run.source for run in runs}):
-        best = max(GRID, key=lambda t: merit([one for name, one in tallies[t].items() if name != source]))
-        held_out[f"{source} {astuple(best)}"] = [tallies[best][source]]
-    return held_out | {"all": [one for (one,) in held_out.values()]}
-
-
 def print_speed():
     """The time of a step with an 8 kB result, beside that of parsing the same result as JSON."""
     rows = [{"id": n, "name": f"Customer {n}", "note": "Asked for a quote in March."} for n in range(110)]
@@ -183,7 +161,6 @@ def main():
     tallies = {name: tally(runs, rule) for name, rule in rules.items()}
     print_table("Rule", {name: sources.values() for name, sources in tallies.items()})
     print_table("Source", {name: [one] for name, one in tallies["runcap's default"].items()})
-    print_table("Source left out (circling, attempts, refusals, stall)", leave_one_out(runs))
     print_speed()
 
 

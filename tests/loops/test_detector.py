@@ -46,7 +46,7 @@ def call(tool, time=None, polling=False, **args):
 
 
 @pytest.mark.parametrize("result", ["", "ok", "No results.", "Error: the CRM is down", FILLER])
-@pytest.mark.parametrize("gap_seconds", [None, 0.001, 61])
+@pytest.mark.parametrize("gap_seconds", [None, 0.001, 9])
 def test_the_same_result_twice_is_blocked_and_insisting_stops(result, gap_seconds):
     steps = [(call("crm", gap_seconds and n * gap_seconds, name="Northwind"), result) for n in range(9)]
     found = verdicts(steps)

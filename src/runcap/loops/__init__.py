@@ -5,12 +5,7 @@ from runcap.loops._results import is_miss
 from runcap.loops._stream import StreamRepetition
 from runcap.loops._values import Detector, Policy, Strict, ToolRequest, Verdict, check_policy
 
-# The former names, until the gate and the agent have moved to the new ones.
-Babble, Call = StreamRepetition, ToolRequest
-
 __all__ = [
-    "Babble",
-    "Call",
     "Detector",
     "Policy",
     "StreamRepetition",

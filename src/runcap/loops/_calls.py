@@ -11,17 +11,17 @@ from functools import cached_property
 from itertools import groupby
 
 from runcap.loops._text import DIGIT, WORD, digest, overlap
-from runcap.loops._values import ToolRequest
 
 # Longer arguments are content, such as a file, where a small change is an edit and not a rewording.
-QUERY_CHARS = 1000
+SHORT_CHARS = 1000
 SAMPLE_CHARS = 2000
 SAMPLE_FIELDS = 64
 
-# A path, an address or a date is one term. Scripts written without spaces have a term per character.
-_TERM = re.compile(r"[\u3040-\u9fff]|\w+(?:[./@:-]\w+)*")
+# A path, a date or a tick box is one term. Scripts written without spaces have a term per character.
+_TERM = re.compile(r"[\u3040-\u9fff]|\[[ x]\]|\w+(?:[./@:-]\w+)*")
 # A space between digits carries meaning: "1 23" is not "12 3".
 _GAP_IN_NUMBERS = re.compile(r"(?<=\d)\s+(?=\d)")
+_COMMENTARY = ("description", "explanation", "justification")
 
 
 class Relation(Enum):
@@ -43,22 +43,22 @@ class Relation(Enum):
 class CallFingerprint:
     """A fingerprint of one call, of bounded size."""
 
-    def __init__(self, call: ToolRequest) -> None:
-        self.tool = call.tool[:100]
-        leaves = [(path, text.casefold()) for path, text in _leaves(call.args)]
+    def __init__(self, tool: str, args: object) -> None:
+        self.tool = tool[:100]
+        leaves = [(path, text.casefold()) for path, text in _leaves(args)]
         parts = [f"{path}={_unspaced(text)}" for path, text in leaves]
-        self.key = digest("\0".join([call.tool, *parts]))
-        self._is_query = len(leaves) <= SAMPLE_FIELDS and sum(len(t) for _, t in leaves) <= QUERY_CHARS
-        self._sample: list[tuple[str, str]] = []
+        self.key = digest("\0".join([tool, *parts]))
+        self.is_short = len(leaves) <= SAMPLE_FIELDS and sum(len(t) for _, t in leaves) <= SHORT_CHARS
+        self.sample: list[tuple[str, str]] = []
         room = SAMPLE_CHARS
         for path, text in leaves[:SAMPLE_FIELDS]:
-            self._sample.append((path[:100], text[:room]))
+            self.sample.append((path[:100], text[:room]))
             room = max(0, room - len(text))
 
     @cached_property
     def _fields(self) -> dict[str, list[str]]:
         fields: dict[str, list[str]] = {}
-        for path, text in self._sample:
+        for path, text in self.sample:
             fields.setdefault(path, []).extend(term.removesuffix("s") for term in _TERM.findall(text))
         return fields
 
@@ -77,7 +77,7 @@ class CallFingerprint:
     @cached_property
     def words(self) -> frozenset[str]:
         """What a result may echo of this call."""
-        return frozenset(WORD.findall(" ".join([self.tool.casefold(), *(t for _, t in self._sample)])))
+        return frozenset(WORD.findall(" ".join([self.tool.casefold(), *(t for _, t in self.sample)])))
 
     def relation(self, earlier: "CallFingerprint") -> Relation:
         """How this call relates to an earlier call of the same tool."""
@@ -87,15 +87,22 @@ class CallFingerprint:
         if swaps_a_number or self._swaps_a_field(earlier):
             return Relation.NEXT_ITEM
         shared = overlap(self.terms, earlier.terms)
-        if not (self._is_query and earlier._is_query):
+        if not (self.is_short and earlier.is_short):
             return Relation.REVISED if shared > 0.7 else Relation.UNRELATED
         if self.terms <= earlier.terms or self.terms >= earlier.terms:
+            # Ticking off a plan's item replaces one "pending" among several, and so keeps the same terms.
+            if self._replaces_a_term(earlier):
+                return Relation.NEXT_ITEM
             return Relation.REWORDED if shared >= 0.3 else Relation.UNRELATED
         if shared < 0.4:
             return Relation.UNRELATED
         if len(self._sequence) != len(earlier._sequence) and self._shape(earlier) != earlier._shape(self):
             return Relation.REPHRASED
         return Relation.VARIED
+
+    def _replaces_a_term(self, earlier: "CallFingerprint") -> bool:
+        ours, theirs = self._sequence, earlier._sequence
+        return len(ours) == len(theirs) and sorted(ours) != sorted(theirs)
 
     def _shape(self, other: "CallFingerprint") -> list[str]:
         """The terms that both calls use, with a blank for each stretch that only this one does."""
@@ -108,9 +115,16 @@ class CallFingerprint:
         )
 
 
+def without_commentary(args: object) -> object:
+    """The arguments of a shell call without the model's note on it, which does not change what runs."""
+    if isinstance(args, dict) and ("command" in args or "cmd" in args):
+        return {name: value for name, value in args.items() if name not in _COMMENTARY}
+    return args
+
+
 def _unspaced(text: str) -> str:
     parts = text.split()
-    if len(parts) > 1 and len(text) <= QUERY_CHARS:
+    if len(parts) > 1 and len(text) <= SHORT_CHARS:
         parts = _GAP_IN_NUMBERS.sub("\x01", text).split()
     return "".join(parts)
 

@@ -27,24 +27,27 @@ class _StrictDetector(Detector):
         self._counts: Counter[bytes] = Counter()
         self._default = ProgressDetector(can_block)
 
-    def before(self, call: ToolRequest) -> Verdict:
-        if call.polling:
-            return self._default.before(call)
-        ask = CallFingerprint(call)
-        self._counts[ask.key] += 1
-        count = self._counts[ask.key]
-        evidence = f"{ask.tool} was asked for {count} times with the same arguments."
+    def before(self, request: ToolRequest) -> Verdict:
+        if request.polling or request.waits:
+            return self._default.before(request)
+        call = CallFingerprint(request.tool, request.args)
+        self._counts[call.key] += 1
+        count = self._counts[call.key]
+        evidence = f"{call.tool} was asked for {count} times with the same arguments."
         if count >= self._policy.stop_at:
             return Verdict("stop", evidence)
         if count >= self._policy.block_at and self._can_block:
             return Verdict("block", f"{evidence} This call was not run. {INSTEAD}")
         return ALLOW
 
-    def after(self, call: ToolRequest, result: str, is_error: bool | None) -> Verdict:
-        if call.polling:
-            return self._default.after(call, result, is_error)
+    def after(self, request: ToolRequest, result: str, is_error: bool | None) -> Verdict:
+        if request.polling or request.waits:
+            return self._default.after(request, result, is_error)
         self._default.note_work()
         return ALLOW
 
     def turn(self, said: str, heard: str, time: float | None = None) -> Verdict:
         return self._default.turn(said, heard, time)
+
+    def news(self, text: str) -> Verdict:
+        return self._default.news(text)

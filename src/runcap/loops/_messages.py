@@ -1,10 +1,12 @@
-"""Whether a turn with no tool call says anything new."""
+"""Whether a message says anything new, once the text that an agent's harness adds is set aside."""
 
+import re
 from collections import deque
 
-from runcap.loops._text import DIGIT, WORD, digest
+from runcap.loops._text import DIGIT, IDS_AND_TIMES, WORD, digest
 
 RECENT_TURNS = 12
+RECENT_USER_MESSAGES = 64
 SAMPLE_CHARS = 2000
 
 # English words that carry courtesy or grammar and no subject. Without them two agents can thank each
@@ -24,10 +26,39 @@ _FILLER = frozenset(
     )
 )
 
+# Coding agents send their own notices in the user's name, between these tags.
+_NOTICE = re.compile(
+    r"<(system[-_]reminder|environment_(?:context|details)|turn_aborted|local-command-caveat)>.*?(?:</\1>|\Z)",
+    re.DOTALL,
+)
+# A harness's count of the steps or tokens that are used or left changes every time, and is no news.
+_COUNTER = re.compile(
+    r"""\b(?:step|turn|iteration|token)s?(?:\ (?:used|left|remaining|usage))?
+        \W{1,3}\d[\d,]*(?:\ ?(?:/|of)\ ?\d+)?
+      | \b\d[\d,]{0,12}\ (?:more\ )?(?:step|turn|iteration|token)s?\ (?:used|left|remain)""",
+    re.VERBOSE,
+)
+
+
+def without_notices(text: str) -> str:
+    return _NOTICE.sub("", text).strip()
+
 
 class RecentMessages:
     def __init__(self) -> None:
         self._recent: deque[tuple[_MessageWords, _MessageWords]] = deque(maxlen=RECENT_TURNS)
+        self._from_user: deque[bytes] = deque(maxlen=RECENT_USER_MESSAGES)
+
+    def is_news(self, heard: str) -> bool:
+        """Take in a message from the user's side, and say whether it differs from all the recent ones."""
+        text = heard.casefold()
+        if len(text) <= SAMPLE_CHARS:
+            text = _COUNTER.sub("#", IDS_AND_TIMES.sub("#", text))
+        key = digest(" ".join(text.split()))
+        if not text or key in self._from_user:
+            return False
+        self._from_user.append(key)
+        return True
 
     def is_stale(self, said: str, heard: str) -> bool:
         """Take in a turn, and say whether neither side went beyond an earlier one."""

@@ -3,9 +3,12 @@
 import re
 import zlib
 from functools import cached_property
+from itertools import filterfalse
+from typing import TypeAlias
 
 from runcap.loops._calls import CallFingerprint
-from runcap.loops._text import DIGIT, WORD, digest, overlap
+from runcap.loops._envelope import unwrap
+from runcap.loops._text import DIGIT, IDS_AND_TIMES, WORD, digest, overlap
 
 # Only this much of each end is read as text. The rest must match exactly, so what is not read can
 # make a result look new but never old.
@@ -14,27 +17,15 @@ EDGE_CHARS = 600
 OPENING_CHARS = 200
 FAILURE_CHARS = 2000
 MISS_CHARS = 500
+RECEIPT_CHARS = 400
 
-_NOISE = re.compile(
-    r"""\b(?=[\w-]{0,40}\d|(?:id|uuid|ref|message|msg)\b|\w{1,30}_id\b)(?:
-        \d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.+z-]*             # a date with its time
-      | \d\d?:\d\d:\d\d[\d.]*                              # a time of day
-      | [12]\d{9}(?:\d{3}|\.\d+)?\b                        # seconds or milliseconds since the epoch
-      | \d+\.\d+\ ?m?s\b | \d+\ ?ms\b                      # how long it took
-      | [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b      # a UUID
-      | (?:\w{1,30}_id|id|uuid|ref)["']?\ ?[:=\ ]\ ?["'\#]?[\w-]*\d[\w-]*   # whatever is called an id
-      | (?:message|msg)[\ _-]\#?\w*\d\w*
-      | (?:[a-z]{1,12}[_-])?(?:                            # a random token, perhaps after a prefix
-            (?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{6,} | 0x[0-9a-f]+ | (?=(?:[a-z]*\d+[a-z]){2})[a-z\d]{8,}
-        )\b
-    )""",
-    re.VERBOSE,
-)
 # Some APIs have no flag for a failed call, and many tools return their errors as text.
 _FAILURE = re.compile(
     r"""(?: (?:error|exception|failure|failed)["']?:\s*(?!null|false|none)(?:["'{\ ]*[a-z\[]|[45]\d\d\b)
           | ^error\ (?:[a-z]|[45]\d\d\b)
           | (?:access|permission)[\ _]?denied | \b40[13]\W+(?:forbidden|unauthori)
+          | \b(?:wrong|incorrect|invalid|bad)\ (?:pass(?:word|phrase|code)|credential|pin\b)
+          | \b(?:authentication|login|password)\ (?:is\ )?(?:fail|incorrect)
         ).*""",
     re.VERBOSE,
 )
@@ -45,36 +36,75 @@ _MISS = re.compile(
       | (?:not|n't)[\ _](?:be\ )?(?:found|find|exist) | ^\W*(?:null|none)?\W*$""",
     re.VERBOSE,
 )
+_DONE = re.compile(r"\b(?:success(?:ful(?:ly)?)?|updated|modified|created|saved|written|wrote|applied)\b")
 
 
 class ResultFingerprint:
     """A fingerprint of one result, of bounded size."""
 
     def __init__(self, result: str, is_error: bool | None) -> None:
+        output = unwrap(result)
+        result, self._status, self.seconds = output.text, output.status, output.seconds
         self.chars = len(result)
-        self.is_error = bool(is_error)
-        self.is_blank = not is_error and not result[:OPENING_CHARS].strip()
+        # A search that finds nothing often exits with 1 and prints nothing. That is no failure.
+        self.is_error = bool(is_error or (output.status and result[:OPENING_CHARS].strip()))
         self._raw = zlib.crc32(result.encode("utf-8", "surrogatepass")), len(result)
         self._middle = 0
         if len(result) > 2 * EDGE_CHARS:
             self._middle = zlib.crc32(result[EDGE_CHARS:-EDGE_CHARS].encode("utf-8", "surrogatepass"))
             result = f"{result[:EDGE_CHARS]}\n{result[-EDGE_CHARS:]}"
         self._edges = result.casefold()
-        self.is_miss = self.chars <= MISS_CHARS and bool(_MISS.search(self._edges[:OPENING_CHARS]))
-        """Whether it says that there is no such thing. That is an answer, even as an error."""
-        self.failure = self._failure_words()
-        """The words of its error, or None if it is not one."""
+        self._classify(self._edges)
 
-    def _failure_words(self) -> frozenset[str] | None:
+    def _classify(self, text: str) -> None:
+        """Say what kind of result this is, from its text or from the part of it that is not noise."""
+        self._text, opening = text, text[:OPENING_CHARS]
+        self.is_blank = not self.is_error and not opening.strip()
+        self.is_miss = self.chars <= MISS_CHARS and bool(_MISS.search(opening))
+        """Whether it says that there is no such thing. That is an answer, even as an error."""
+        self.failure: frozenset[str] | None = None
+        """The words of its error, or None if it is not one."""
         if self.is_error:
+            self.failure = frozenset(WORD.findall(self._steady))
+        elif self.chars <= FAILURE_CHARS and (found := _FAILURE.search(opening)):
+            self.failure = frozenset(WORD.findall(IDS_AND_TIMES.sub(" ", found[0])))
+
+    def ignore_noise(self, call: CallFingerprint, earlier: "list[Exchange]") -> None:
+        """Classify the result again, without the complaints that also came with other answers.
+
+        A broken shell hook adds one such line to whatever a command prints. It says nothing of the command.
+        """
+        if self.is_blank or not (self.is_miss or self.failure):
+            return
+        lines = self._edges.splitlines()
+        noise = {
+            line
+            for line in filter(_is_complaint, set(lines))
+            for other_call, other in earlier
+            if line in other._edges and _is_beside_the_point(line, self._rest(call), other._rest(other_call))
+        }
+        if noise:
+            self._classify("\n".join(line for line in lines if line not in noise))
+
+    def _rest(self, call: CallFingerprint) -> frozenset[str]:
+        """Its words besides complaints and echoes of the call. Numbers count only if they are alone."""
+        words = self._plain_words - call.words
+        return frozenset(word for word in words if not word.isdigit()) or words
+
+    @cached_property
+    def _plain_words(self) -> frozenset[str]:
+        return frozenset(WORD.findall(" ".join(filterfalse(_is_complaint, self._steady.splitlines()))))
+
+    @cached_property
+    def refusal(self) -> frozenset[str] | None:
+        """The words of its error, or all its words if an error comes further down, as after a banner."""
+        if self.failure is None and self.chars <= FAILURE_CHARS and _FAILURE.search(self._text):
             return frozenset(WORD.findall(self._steady))
-        if self.chars <= FAILURE_CHARS and (found := _FAILURE.search(self._edges[:OPENING_CHARS])):
-            return frozenset(WORD.findall(_NOISE.sub(" ", found[0])))
-        return None
+        return self.failure
 
     @cached_property
     def _steady(self) -> str:
-        return _NOISE.sub("#", self._edges) if DIGIT.search(self._edges) else self._edges
+        return IDS_AND_TIMES.sub("#", self._edges) if DIGIT.search(self._edges) else self._edges
 
     @cached_property
     def _key(self) -> bytes:
@@ -88,13 +118,19 @@ class ResultFingerprint:
     @property
     def is_receipt(self) -> bool:
         """Whether it only acknowledges the call, as "ok" does, and so says nothing of what changed."""
-        return self.chars <= 40 and not (self.is_miss or self.failure or DIGIT.search(self._edges))
+        text = self._text
+        if self.is_miss or self.failure or len(text) > RECEIPT_CHARS:
+            return False
+        return bool(_DONE.search(text)) or (len(text) <= 40 and not DIGIT.search(text))
 
     def equals(self, other: "ResultFingerprint") -> bool:
         """Equal but for case, spacing, ids and times."""
-        if self.is_error != other.is_error or self._middle != other._middle:
+        if (self.is_error, self._status, self._middle) != (other.is_error, other._status, other._middle):
             return False
         return self._raw == other._raw or self._key == other._key
+
+    def is_identical(self, other: "ResultFingerprint") -> bool:
+        return self._raw == other._raw
 
     def resembles(self, other: "ResultFingerprint") -> bool:
         """Both say something at length, and much of it is the same."""
@@ -103,12 +139,28 @@ class ResultFingerprint:
         )
 
     def failure_changes(
-        self, other: "ResultFingerprint", ask: CallFingerprint, other_ask: CallFingerprint
+        self, other: "ResultFingerprint", call: CallFingerprint, other_call: CallFingerprint
     ) -> frozenset[str] | None:
         """The words in which two failures differ, echoes of the calls aside. None unless both failed."""
-        if self.failure is None or other.failure is None:
+        if self.refusal is None or other.refusal is None:
             return None
-        return (self.failure ^ other.failure) - ask.words - other_ask.words
+        return (self.refusal ^ other.refusal) - call.words - other_call.words
+
+
+Exchange: TypeAlias = tuple[CallFingerprint, ResultFingerprint]
+
+
+def _is_complaint(line: str) -> bool:
+    return bool(WORD.search(line) and (_MISS.search(line) or _FAILURE.search(line)))
+
+
+def _is_beside_the_point(complaint: str, rest: frozenset[str], other_rest: frozenset[str]) -> bool:
+    """Whether a line that two results share is noise, given what else each of them says."""
+    if rest == other_rest:
+        return False
+    # A result that has something to show has found something. But a real error may well come with
+    # details that vary, so an error is noise only if the two results have little else in common.
+    return bool(_MISS.search(complaint)) or overlap(rest, other_rest) < 0.15
 
 
 def is_miss(text: str) -> bool:

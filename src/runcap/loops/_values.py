@@ -59,7 +59,9 @@ class ToolRequest:
     time: float | None = None
     """When it was asked for, in seconds since the epoch, if that is known."""
     polling: bool = False
-    """Whether the tool was declared `polling=True`."""
+    """Whether the tool was declared `polling=True`. Its calls are spaced out, and its errors are outages."""
+    waits: bool = False
+    """Whether the tool was named with `--polling`. It may be a shell, so its errors are answers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,22 +73,29 @@ class Verdict:
     """In plain words, for the model and the operator. A block also says what to do instead."""
     wait_seconds: float = 0
     """How long to wait before running a poll that is allowed."""
+    is_fresh_start: bool = False
+    """Whether a message brought something new, so that earlier verdicts no longer hold."""
 
 
 ALLOW = Verdict("allow")
+FRESH_START = Verdict("allow", is_fresh_start=True)
 
 
 class Detector:
     """Judges the steps of one conversation, in order. This base allows everything."""
 
-    def before(self, call: ToolRequest) -> Verdict:
+    def before(self, request: ToolRequest) -> Verdict:
         """Judge a call before it runs. Asked once for every call that the model requests."""
         return ALLOW
 
-    def after(self, call: ToolRequest, result: str, is_error: bool | None) -> Verdict:
+    def after(self, request: ToolRequest, result: str, is_error: bool | None) -> Verdict:
         """Judge a call that ran: allow or stop."""
         return ALLOW
 
     def turn(self, said: str, heard: str, time: float | None = None) -> Verdict:
         """Judge a model turn with no tool call, and the message that answered it: allow or stop."""
+        return ALLOW
+
+    def news(self, text: str) -> Verdict:
+        """Take in a user's text or image that came after a tool's result, before the model spoke: allow."""
         return ALLOW

@@ -55,7 +55,7 @@ def judge(recording: Recording, policy: Policy, polling: Collection[str] = ()) -
     for index, (call, result, is_error, is_message) in enumerate(recording.steps):
         executed = is_message
         if call.tool in polling:
-            call = replace(call, polling=True)
+            call = replace(call, waits=True)
         if is_message:
             said = call.args.values() if isinstance(call.args, dict) else [call.args]
             verdict = watcher.turn(" ".join(sorted(map(str, said))), result or "", call.time)
