@@ -2,11 +2,15 @@
 
 import importlib.util
 import os
+import time
+from datetime import datetime
+from pathlib import Path
 
 import pytest
 from postgres_server import PostgresServer, binaries
 
 from runcap.store import close_stores
+from runcap.store._database import Clock
 from runcap.testing import FakeProvider
 
 NOWHERE = "http://127.0.0.1:9"
@@ -93,6 +97,33 @@ def configure(tmp_path):
             file.write(f"{text}\n")
 
     return add
+
+
+class StoreClock:
+    """The store's clock, here and in child processes. It runs on from wherever it is set."""
+
+    def __init__(self, monkeypatch):
+        self._monkeypatch, self._ahead = monkeypatch, 0.0
+        monkeypatch.setattr(Clock, "injected", self.now)
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("clock")), prepend=os.pathsep)
+
+    def now(self):
+        return time.time() + self._ahead
+
+    def advance(self, seconds):
+        self._ahead += seconds
+        self._monkeypatch.setenv("STORE_CLOCK_AHEAD", str(self._ahead))
+
+    def set(self, moment):
+        self.advance(datetime.fromisoformat(moment).timestamp() - self.now())
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """It starts at ten past the present hour, so that no period turns unless the test turns it."""
+    clock = StoreClock(monkeypatch)
+    clock.advance(600 - time.time() % 3600)
+    return clock
 
 
 @pytest.fixture

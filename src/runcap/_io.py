@@ -8,15 +8,53 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import math
 import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+
+
+BLOCKING_THREADS = 12
+HURRIED_SECONDS = 0.25
+"""How much longer a blocking call may wait once its caller is cancelled."""
+
+
+@dataclass
+class Waiting:
+    """Tells a blocking call, on the monotonic clock, when it was asked for and when to stop waiting."""
+
+    since: float
+    give_up_at: float = math.inf
+
+    def hurry(self) -> None:
+        self.give_up_at = min(self.give_up_at, time.monotonic() + HURRIED_SECONDS)
+
+
+_waiting = contextvars.ContextVar[Waiting | None]("runcap_waiting", default=None)
+
+
+def current_waiting() -> Waiting:
+    return _waiting.get() or Waiting(time.monotonic())
+
+
+def _with_waiting(waiting: Waiting, call: Callable[[], T]) -> Callable[[], T]:
+    context = contextvars.copy_context()
+    context.run(_waiting.set, waiting)
+    return partial(context.run, call)
+
+
+def in_a_hurry(call: Callable[[], T]) -> T:
+    """Run a blocking call that should wait for a moment only."""
+    waiting = Waiting(time.monotonic())
+    waiting.hurry()
+    return _with_waiting(waiting, call)()
 
 
 class Job(Protocol):
@@ -35,7 +73,11 @@ class IO(Protocol):
     async def sleep(self, seconds: float) -> None: ...
 
     async def blocking(self, call: Callable[[], T]) -> T:
-        """Run a call that may block. It is never interrupted: cancellation waits for its end."""
+        """Run a call that may block, on none of the application's threads if the caller is async.
+
+        The call always runs to its end, so that the caller can undo it. Cancellation tells it to stop
+        waiting, through `current_waiting`.
+        """
 
     async def within(self, seconds: float | None, work: Awaitable[T]) -> T:
         """Raise `TimeoutError` after `seconds`. Sync callers rely on their socket's timeout instead."""
@@ -53,7 +95,7 @@ class _Sync:
         time.sleep(seconds)
 
     async def blocking(self, call: Callable[[], T]) -> T:
-        return call()
+        return _with_waiting(Waiting(time.monotonic()), call)()
 
     async def within(self, seconds: float | None, work: Awaitable[T]) -> T:
         return await work
@@ -72,13 +114,22 @@ class _Async:
         await asyncio.sleep(seconds)
 
     async def blocking(self, call: Callable[[], T]) -> T:
-        work = asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, call)
+        waiting, task = Waiting(time.monotonic()), asyncio.current_task()
+        run, is_cleaning_up = _with_waiting(waiting, call), bool(task and task.cancelling())
+        if is_cleaning_up:
+            waiting.hurry()
+        queued = _threads(os.getpid(), is_cleaning_up).submit(run)
+        work = asyncio.wrap_future(queued)
         try:
             return await asyncio.shield(work)
         except asyncio.CancelledError:
+            waiting.hurry()
+            if queued.cancel():  # It had not started, and the calls ahead of it may wait for long.
+                work = asyncio.wrap_future(_threads(os.getpid(), True).submit(run))
             while not work.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([work])
+            work.exception()  # The cancellation takes its place, so asyncio need not log it.
             raise
 
     async def within(self, seconds: float | None, work: Awaitable[T]) -> T:
@@ -96,6 +147,12 @@ class _Async:
 
 SYNC: IO = _Sync()
 ASYNC: IO = _Async()
+
+
+@cache
+def _threads(pid: int, hurried: bool) -> concurrent.futures.ThreadPoolExecutor:
+    """The event loop's executor serves the application's DNS look-ups, which must not wait for us."""
+    return concurrent.futures.ThreadPoolExecutor(BLOCKING_THREADS, "runcap-store")
 
 
 async def _awaited(call: Callable[[], Awaitable[T]]) -> T:

@@ -56,10 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(autouse=True)
-def within_one_hour():
-    """Periods are the real ones, so no test may straddle two."""
-    if (left := 3600 - time.time() % 3600) < 45:
-        time.sleep(left + 1)
+def within_one_hour(clock):
+    """Alerts are counted by the hour, so no test may straddle two."""
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from decimal import Decimal
 
 import httpx2
@@ -37,17 +36,8 @@ def reset():
 
 
 @pytest.fixture
-def set_clock(each_store, monkeypatch):
-    """Sets the store's clock, which decides the period."""
-
-    def set_to(moment):
-        now = datetime.fromisoformat(moment).timestamp()
-        if each_store == "sqlite":
-            monkeypatch.setattr("runcap.store._sqlite.SQLite.now", lambda self: now)
-        else:
-            monkeypatch.setattr("runcap.store._postgres._CLOCK", f"SELECT {now}::float8")
-
-    return set_to
+def set_clock(each_store, clock):
+    return clock.set
 
 
 @pytest.mark.parametrize("way", ["threads", "tasks"])

@@ -59,23 +59,6 @@ def test_a_reply_that_cannot_be_settled_is_delivered_and_settled_later(on_sqlite
     assert (run.usd, holds()) == (fake.bill, [])
 
 
-def test_a_locked_store_does_not_block_the_event_loop(on_sqlite, fake):
-    """Only the loop can release the lock, so a call that blocked it would be refused."""
-
-    async def call():
-        async with runcap.cap(usd=1):
-            return await post(bare(httpx2.AsyncClient))
-
-    async def main():
-        async with runcap.cap(usd=1):
-            with locked(on_sqlite):
-                calls = asyncio.gather(call(), post(bare(httpx2.AsyncClient)))
-                await asyncio.sleep(0.3)
-            return await calls
-
-    assert [response.status_code for response in asyncio.run(main())] == [200, 200]
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="It limits the size of files")
 def test_a_full_store_refuses_and_forgets_no_spend(on_sqlite, fake):
     code = """

@@ -5,6 +5,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 from support import agent_on, drive, each_mode, python, wait_until
@@ -28,7 +29,7 @@ def database(on_postgres):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name in ("LOCK_SECONDS", "STATEMENT_SECONDS", "SILENCE_SECONDS"):
+    for name in ("LOCK_SECONDS", "STATEMENT_SECONDS", "SILENCE_SECONDS", "OUTAGE_SECONDS"):
         monkeypatch.setattr(_postgres, name, 2 if name == "STATEMENT_SECONDS" else 1)
     monkeypatch.setitem(_postgres._CONNECTION_DEFAULTS, "connect_timeout", 2)
 
@@ -130,7 +131,9 @@ def test_a_forked_child_uses_its_own_connections(database):
     assert names(database) == ["child"] and database.rows(session) == ours
 
 
-def test_a_restart_is_a_refusal_while_it_lasts_and_nothing_after(database, postgres_server, provider):
+def test_a_long_outage_is_a_refusal_while_it_lasts_and_nothing_after(
+    impatient, database, postgres_server, provider
+):
     with postgres_server.stopped():
         result = agent_on().run("Go")
     assert (result.reason, provider.requests) == ("store", [])
@@ -140,7 +143,9 @@ def test_a_restart_is_a_refusal_while_it_lasts_and_nothing_after(database, postg
     assert agent_on().run("Go").status == "completed"
 
 
-def test_a_reply_that_arrives_in_an_outage_is_settled_after_it(database, postgres_server, provider):
+def test_a_reply_that_arrives_in_an_outage_is_settled_after_it(
+    impatient, database, postgres_server, provider
+):
     answer = threading.Event()
     provider.script = Reply("Paid for.", gate=answer)
     with runcap.cap(usd=1) as run, ThreadPoolExecutor() as pool:
@@ -232,13 +237,25 @@ def test_a_user_needs_only_to_own_the_schema(on_postgres, monkeypatch, provider)
         "postgresql://runcap:a@hunter2@{}",
         "postgresql://runcap:hunter2/a@{}",
         "postgresql://runcap:hunter2%zz@{}",
+        "POSTGRESQL://runcap:hunter2@{}",
+        "host=127.0.0.1 port={port} user=runcap password=hunter2",
+        "'host=127.0.0.1 port={port} password=hunter2'",
+        "Host=127.0.0.1;Port={port};User Id=runcap;Password=hunter2",
+        "host=127.0.0.1;port={port};password=hunter2",
     ],
 )
-def test_the_password_is_never_printed(url, on_postgres, monkeypatch):
-    monkeypatch.setenv("RUNCAP_STORE", url.format(on_postgres.partition("@")[2]))
+def test_the_password_is_never_printed(url, on_postgres, postgres_server, monkeypatch):
+    monkeypatch.setenv("RUNCAP_STORE", url.format(on_postgres.partition("@")[2], port=postgres_server.port))
     with pytest.raises(runcap.RuncapError, match="RUNCAP_STORE") as refusal:
         open_store()
     assert "hunter2" not in "".join(traceback.format_exception(refusal.value))
+    assert not list(Path().glob("*hunter2*"))
+
+
+def test_an_address_may_be_given_as_keywords(on_postgres, monkeypatch, provider):
+    monkeypatch.setenv("RUNCAP_STORE", psycopg.conninfo.make_conninfo(on_postgres, connect_timeout=9))
+    assert os.environ["RUNCAP_STORE"].count("=") == 6 and agent_on().run("Go").status == "completed"
+    assert sql(on_postgres, "SELECT count(*) FROM runcap.calls") == [(1,)]
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ def _try(run: LiveRun, claim: Claim, call_id: str, patient: bool) -> Hold | Wait
             record_refusal(locked, verdict)
         if not isinstance(verdict, Go):
             return verdict
-        call = _call_row(position, claim, verdict, call_id, owner)
+        call = _call_row(position, claim, verdict, call_id, owner, run.labels_json)
         locked.hold(call, verdict.reserve)
         return Hold(claim, call, verdict, not run.row.watch and locked.let_through(breaker_policy(run)))
 
@@ -118,7 +118,9 @@ def _try(run: LiveRun, claim: Claim, call_id: str, patient: bool) -> Hold | Wait
     return answer
 
 
-def _call_row(position: Position, claim: Claim, verdict: Go, call_id: str, owner: str) -> CallRow:
+def _call_row(
+    position: Position, claim: Claim, verdict: Go, call_id: str, owner: str, labels: str
+) -> CallRow:
     own, demand, output = position.runs[0], claim.demand, verdict.output_tokens
     would_refuse = verdict.would_refuse or claim.would_refuse
     return CallRow(
@@ -127,7 +129,7 @@ def _call_row(position: Position, claim: Claim, verdict: Go, call_id: str, owner
         run=own.id,
         ancestors=" ".join(ancestor.id for ancestor in position.runs[1:]),
         key=own.key,
-        labels=own.labels,
+        labels=labels,
         step=own.steps + own.held_steps + 1,
         attempt=max(own.attempts - own.held_steps, 0) + 1,
         api=claim.api,

@@ -11,6 +11,7 @@ was claimed, so any worker may enqueue it, any number of times. Three things tha
 
 import os
 import sqlite3
+import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -131,6 +132,10 @@ def _postgres_engine() -> sqlalchemy.Engine:
 def _sqlite_engine(ledger: str) -> sqlalchemy.Engine:
     """A file of its own, so that deliveries never wait for the ledger's lock."""
     path = Path(f"{ledger}.queue")
+    mode = stat.S_IMODE(os.stat(ledger).st_mode)
+    path.touch(mode)
+    with suppress(PermissionError):  # Another user's worker has made it.
+        path.chmod(mode)  # It is as private as the ledger, even if an older version made it.
 
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(

@@ -12,7 +12,7 @@ from runcap._settings import load_settings
 from runcap._text import check_labels, check_name, storable
 from runcap.agent import load_agent
 from runcap.runs import task_hash
-from runcap.store import JobRow, open_store
+from runcap.store import JobRow, open_store, tenant_of
 
 MAX_TASK_CHARS = 1_000_000
 
@@ -67,7 +67,7 @@ def submit_all(agent: str, tasks: Sequence[Task]) -> list[Submitted]:
         raise UsageError('A worker has to import the agent, so name it as text, such as "briefs:agent".')
     found = load_agent(agent)
     check_time_limit(agent, found.budget)
-    load_settings()  # a mistake in them is better found now than by a worker at night
+    settings = load_settings()
     module, _, attribute = agent.rpartition(":")
     if module == "__main__":
         raise UsageError("A worker cannot import __main__. Name the agent by its file, such as briefs:agent.")
@@ -78,7 +78,8 @@ def submit_all(agent: str, tasks: Sequence[Task]) -> list[Submitted]:
         jobs.append(
             JobRow(id, path, found.name, key or f"job-{id}", text, task_hash(text), sorted_labels, folder)
         )
-    states = open_store().jobs.add(jobs)
+    store, given = open_store(), {name: value for task in tasks for name, value in task.labels.items()}
+    states = store.jobs.add(jobs, tenant_of(store.database, settings, given))
     return [
         Submitted(job.key, not state, state or job.state) for job, state in zip(jobs, states, strict=True)
     ]

@@ -11,7 +11,7 @@ from runcap._errors import Stopped
 from runcap._settings import Limit, Settings
 from runcap._status import Reason
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
-from runcap.store import Ending, Opened, RunRow, Store, check_epoch
+from runcap.store import Ending, Opened, RunRow, Store, check_epoch, tenant_of
 
 if TYPE_CHECKING:
     from runcap.loops import Policy
@@ -30,6 +30,8 @@ class LiveRun:
         """As it was last seen."""
         self.id = row.id
         self.labels: dict[str, str] = json.loads(row.labels)
+        """Those of its calls. In a run that tenants share, they may differ from the stored run's."""
+        self.labels_json = row.labels
         self.chain = (row.id, *(ancestor.id for ancestor in opened.ancestors))
         self.is_ours = opened.is_ours
         self.is_new = opened.is_new
@@ -65,6 +67,10 @@ class LiveRun:
         if self.row.kind == "exec" and now is not first:  # its child can edit those files
             return (*first, *(limit for limit in now if limit not in first))
         return now
+
+    def tenant(self) -> dict[str, str]:
+        """Its tenant labels. It may read the store."""
+        return tenant_of(self.store.database, self.settings, self.labels)
 
     def seconds_left(self) -> float | None:
         """Until the nearest deadline that binds, its own or an ancestor's."""
@@ -106,7 +112,7 @@ class LiveRun:
         return self.announce(stop)
 
     def announce(self, stop: Stopped) -> Stopped:
-        alerts.run_stopped(self.store, self.settings, self.row, stop)
+        alerts.run_stopped(self.store, self.settings, self.row._replace(labels=self.labels_json), stop)
         return stop
 
     def end(self, ending: Ending) -> None:

@@ -26,10 +26,10 @@ from runcap.store import (
     NewEntry,
     RunRow,
     Store,
-    is_postgres,
     open_store,
     prune_if_due,
-    store_location,
+    store_if_open,
+    tenant_of,
 )
 
 T = TypeVar("T")
@@ -78,9 +78,8 @@ def surroundings(parent: LiveRun | None) -> tuple[Store, Settings]:
 
 async def with_store(io: IO, parent: LiveRun | None, call: Callable[[], T]) -> T:
     """Like `Store.do`, for a call that may be the one to open the store."""
-    if not io.is_async or (parent is None and is_postgres(store_location())):
-        return await io.blocking(call)
-    return await (parent.store if parent else open_store()).do(io, call)
+    store = parent.store if parent else store_if_open()
+    return await (store.do(io, call) if store else io.blocking(call))
 
 
 async def _taking(io: IO, parent: LiveRun | None, take: Callable[[], LiveRun]) -> LiveRun:
@@ -146,7 +145,8 @@ def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
         owner=store.lease.owner(settings.store.lease_seconds),
     )._replace(**_columns(plan.budget, BUDGET_COLUMNS))
     nesting = Nesting(settings.gate.max_depth, settings.gate.max_descendants)
-    return LiveRun(store, settings, store.runs.open(row, nesting, plan.entries))
+    tenant = {} if plan.key is None else tenant_of(store.database, settings, labels)
+    return LiveRun(store, settings, store.runs.open(row, nesting, plan.entries, tenant))
 
 
 def _resume(row: RunRow, limits: Mapping[str, Any], parent: LiveRun | None) -> LiveRun:

@@ -52,7 +52,7 @@ from runcap.store._search import (
     has_more_calls_than,
     run_costs,
 )
-from runcap.store._store import Store, close_stores, is_postgres, open_store, store_location
+from runcap.store._store import Store, close_stores, is_postgres, open_store, store_if_open, store_location
 from runcap.store._usage import Totals
 
 __all__ = [
@@ -134,6 +134,7 @@ __all__ = [
     "runs_started",
     "seconds_until_due",
     "spend_slices",
+    "store_if_open",
     "store_location",
     "tenant_of",
     "trailing_nanos",

@@ -16,6 +16,7 @@ from runcap._errors import KeyConflict, UsageError
 from runcap._money import MAX_USD, NANOS_PER_USD, dollars, to_nanos, to_usd
 from runcap._settings import STORED, Limit, Settings
 from runcap.store._database import Database, Reader, Transaction, marks
+from runcap.store._patience import retried
 from runcap.store._periods import Period
 
 _QUARTER_SECONDS = 900
@@ -104,10 +105,12 @@ def tenant_of(reader: Reader, settings: Settings, labels: Mapping[str, str]) -> 
     return {name: value for name, value in labels.items() if name in named or reader.rows(stored, (name,))}
 
 
-def other_tenant(tenant: Mapping[str, str], labels_json: str) -> str | None:
-    """A tenant label to which these labels give another value, if there is one."""
-    labels = json.loads(labels_json)
-    return next((name for name, value in tenant.items() if labels.get(name, value) != value), None)
+def check_same_tenant(key: str, tenant: Mapping[str, str], stored_labels: str) -> None:
+    """The message may reach this tenant, so it says nothing of the other."""
+    labels = json.loads(stored_labels)
+    for name, value in tenant.items():
+        if labels.get(name, value) != value:
+            raise KeyConflict(f"The key {key!r} belongs to another {name}. Put the {name} in the key.")
 
 
 def lock_account(tx: Transaction, account: Account) -> None:
@@ -126,6 +129,7 @@ class Accounts:
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    @retried
     def set_limit(self, account: Account, limit: Limit) -> None:
         """An account has at most one stored limit for each length of period."""
         row, which = limit_row(limit), "label = ? AND value = ? AND per = ?"
@@ -137,6 +141,7 @@ class Accounts:
                 tx.run("INSERT INTO limits VALUES (?, ?, ?, ?, ?, ?, ?)", (*account, *row))
                 _log(tx, account, "set", *row[:4])
 
+    @retried
     def remove_limits(self, account: Account, per: str | None) -> list[str]:
         """Remove the limit for `per`, or with None all of them. Returns the periods that had one."""
         which, values = "label = ? AND value = ? AND per = coalesce(?, per)", (*account, per)
@@ -148,6 +153,7 @@ class Accounts:
                 _log(tx, account, "remove", per)
             return removed
 
+    @retried
     def add_credit(self, account: Account, nanos: int, key: str | None) -> bool:
         """Says whether it was added, which it is not if this account has had this key."""
         with self._database.transaction() as tx:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from runcap._text import storable
 from runcap.store._database import Database, marks
+from runcap.store._patience import retried
 from runcap.store._periods import Period
 
 HOUR = 3600
@@ -58,6 +59,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:24]
 
 
+@retried
 def record_alert(
     database: Database,
     kind: str,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from runcap._text import storable
 from runcap.store._database import Database, Transaction
+from runcap.store._patience import retried
 
 
 class Policy(NamedTuple):
@@ -64,6 +65,7 @@ class Breakers:
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    @retried
     def ask(self, name: str, policy: Policy) -> tuple[Breaker, bool]:
         """The breaker as it stood, and whether a call may go."""
         if not self._database.rows(f"{_SELECT} WHERE name = ?", (name,)):

@@ -4,15 +4,22 @@ Statements use `?` for parameters. A `SELECT` that ends in `FOR UPDATE` locks it
 transaction ends. Every failure of the database is raised as `Stopped` with the reason `store`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from runcap._errors import Stopped
 from runcap._status import Reason
+from runcap.store._patience import Patience
 
 Row = tuple[Any, ...]
 Values = Sequence[Any]
+
+
+class Clock:
+    """Every period, lease and breaker goes by the database's clock. Tests put their own in its place."""
+
+    injected: ClassVar[Callable[[], float] | None] = None
 
 
 class Reader(Protocol):
@@ -40,6 +47,7 @@ class Database(Protocol):
     """Where it is, fit to print: never a password."""
     remote: bool
     """Whether a call crosses the network, and so must stay off an event loop."""
+    patience: Patience
 
     def transaction(self) -> AbstractContextManager[Transaction]:
         """Commits at its end, or rolls back on an exception. Does not nest."""

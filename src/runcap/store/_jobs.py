@@ -11,13 +11,14 @@ Each claim raises `deliveries`, and only the latest claim can say how the job en
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from runcap._errors import KeyConflict, UsageError
 from runcap._status import Reason
 from runcap._text import storable
+from runcap.store._accounts import check_same_tenant
 from runcap.store._database import Database, Transaction, marks
 
 _BATCH = 500
@@ -129,7 +130,7 @@ class Jobs:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, jobs: Sequence[JobRow]) -> list[str | None]:
+    def add(self, jobs: Sequence[JobRow], tenant_labels: Collection[str] = ()) -> list[str | None]:
         """All or none. For each, the state in which its key already was, or None if it is new."""
         states: list[str | None] = []
         with self._database.transaction() as tx:
@@ -138,12 +139,20 @@ class Jobs:
                 batch = jobs[start : start + _BATCH]
                 known = _known_keys(tx, batch)
                 for place, job in enumerate(batch, start):
-                    agent, task_hash, state = known.get((job.name, job.key), (None, job.task_hash, None))
+                    unknown = None, job.task_hash, None, None
+                    agent, task_hash, state, labels = known.get((job.name, job.key), unknown)
+                    if labels:
+                        tenant = {
+                            name: value
+                            for name, value in json.loads(job.labels).items()
+                            if name in tenant_labels
+                        }
+                        check_same_tenant(job.key, tenant, labels)
                     _check_same(job, agent, task_hash)
                     states.append(state)
                     if state is None:
                         tx.run(_INSERT, job._replace(place=place, submitted=tx.now, changed=tx.now))
-                        known[job.name, job.key] = job.agent, job.task_hash, job.state
+                        known[job.name, job.key] = job.agent, job.task_hash, job.state, job.labels
         return states
 
     def not_begun(self, key: str) -> JobRow | None:
@@ -279,11 +288,15 @@ class Jobs:
 
 
 def _known_keys(tx: Transaction, jobs: Sequence[JobRow]) -> dict[tuple[str, str], tuple[Any, ...]]:
-    """The agent, task and state behind each key. A run that was no job has only the task."""
+    """The agent, task, state and labels behind each key. A run that was no job has no agent or state."""
     names, keys = sorted({job.name for job in jobs}), [job.key for job in jobs]
     among = f"name IN ({marks(names)}) AND key IN ({marks(keys)})"
-    rows = tx.rows(f"SELECT name, key, NULL, task_hash, NULL FROM runs WHERE {among}", (*names, *keys))
-    rows += tx.rows(f"SELECT name, key, agent, task_hash, {_STATE} FROM jobs WHERE {among}", (*names, *keys))
+    rows = tx.rows(
+        f"SELECT name, key, NULL, task_hash, NULL, labels FROM runs WHERE {among}", (*names, *keys)
+    )
+    rows += tx.rows(
+        f"SELECT name, key, agent, task_hash, {_STATE}, labels FROM jobs WHERE {among}", (*names, *keys)
+    )
     return {row[:2]: row[2:] for row in rows}
 
 

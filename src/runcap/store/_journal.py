@@ -11,6 +11,7 @@ from typing import NamedTuple
 from runcap._errors import AlreadyRunning, UsageError
 from runcap.store import _breakers
 from runcap.store._database import Database
+from runcap.store._patience import retried
 from runcap.store._rows import (
     SELECT_RUNS,
     Approval,
@@ -61,6 +62,7 @@ class Journal:
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    @retried
     def write(
         self,
         run_id: str,

@@ -19,15 +19,18 @@ from functools import cache
 from pathlib import Path
 
 from runcap._errors import Stopped
+from runcap._io import current_waiting, in_a_hurry
 from runcap._status import Basis, Outcome
 from runcap.store import _fork
 from runcap.store._database import Database
 from runcap.store._ledger import Charge, Ledger
+from runcap.store._patience import retried
 from runcap.store._runs import orphan
 
 log = logging.getLogger("runcap")
 
 TICK_SECONDS = 1.0
+_CATCH_UP_SECONDS = 10
 
 
 @cache
@@ -67,7 +70,8 @@ class Lease:
         self._reap_at = 0.0
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
-        self._is_catching_up = False
+        self._catching_up: int | None = None
+        """The thread that is making the deferred writes."""
         self._closed = threading.Event()
         self._deferred: deque[Callable[[], object]] = deque()
 
@@ -98,7 +102,7 @@ class Lease:
     def write(self, write: Callable[[], object]) -> None:
         """Make a write that is safe to repeat: now, or else as soon as the store takes it."""
         try:
-            write()
+            in_a_hurry(write) if self._database.patience.has_just_run_out else write()
         except Stopped as problem:
             log.warning("A write to the ledger is put off. %s", problem)
             self.defer(write)
@@ -109,14 +113,19 @@ class Lease:
     def catch_up(self) -> None:
         if not self._deferred:
             return
+        waiting, patience, me = current_waiting(), self._database.patience, threading.get_ident()
+        while self._catching_up not in (None, me):  # That thread may be waiting for a locked store.
+            if patience.is_over(waiting, _CATCH_UP_SECONDS):
+                return
+            patience.nap(waiting)
         with _fork.catching_up:
-            if self._is_catching_up:  # a deferred write has called us
+            if self._catching_up:  # a deferred write has called us
                 return
             try:
-                self._is_catching_up = True
+                self._catching_up = me
                 self._write_deferred()
             finally:
-                self._is_catching_up = False
+                self._catching_up = None
 
     def _write_deferred(self) -> None:
         """A write leaves the queue only once it is made, so Ctrl-C loses none."""
@@ -141,6 +150,7 @@ class Lease:
             if owner != self._owner and (expires < now or (machine == _machine() and not _is_alive(pid))):
                 self._bury(owner, expires)
 
+    @retried
     def _bury(self, owner: str, expires: float) -> None:
         for call_id in self._ledger.holds_of(owner):
             self._ledger.settle(call_id, Charge(Outcome.CRASHED, Basis.ASSUMED))
@@ -151,6 +161,7 @@ class Lease:
                 holds = "SELECT 1 FROM calls WHERE owner = ?"
                 tx.run(f"DELETE FROM owners WHERE id = ? AND NOT EXISTS ({holds})", (owner, owner))
 
+    @retried
     def _renew(self, seconds: float) -> None:
         with self._database.transaction() as tx:
             tx.run(

@@ -19,6 +19,7 @@ from runcap.store import _breakers, _limits, _usage
 from runcap.store._allowance import ALL, ALL_SCOPE, Allowance, Latch, fingerprint_of
 from runcap.store._breakers import Policy
 from runcap.store._database import Database, Transaction, marks
+from runcap.store._patience import retried
 from runcap.store._periods import Period
 from runcap.store._rows import SELECT_CALLS, SELECT_RUNS, CallRow, RunRow, insert
 from runcap.store._runs import Runs, lift_if_changed, lift_stops, lock_runs, put_stop, revive, waits_for_limit
@@ -177,6 +178,7 @@ class Ledger:
     ) -> T:
         """Let `act` read a run's position and act on it, in one transaction."""
 
+        @retried
         def attempt() -> T:
             with self._database.transaction() as tx:
                 return act(LockedPosition(tx, chain, labels, limits, breaker))
@@ -192,6 +194,7 @@ class Ledger:
             return self.at(chain, labels, limits, "", lambda locked: locked.position.runs)
         return runs
 
+    @retried
     def settle(self, call_id: str, charge: Charge, health: Health | None = None) -> Settled | None:
         """Safe to repeat. Returns None if there was nothing left to change."""
         with self._database.transaction() as tx:

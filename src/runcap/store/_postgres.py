@@ -10,10 +10,11 @@ import hashlib
 import os
 import queue
 import re
+import secrets
 import selectors
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -21,8 +22,12 @@ import psycopg
 from psycopg import adapt, conninfo, pq
 
 from runcap._errors import Stopped, UsageError
-from runcap.store._database import Row, Transaction, Values, unusable
+from runcap._io import Waiting, current_waiting
+from runcap.store._database import Clock, Reader, Row, Transaction, Values, unusable
+from runcap.store._patience import Patience, RolledBack, retried
 from runcap.store._schema import MIGRATIONS, Step, apply_steps, pending_steps
+from runcap.store._spool import BATCH_ROWS, spooled
+from runcap.store._usage import PERIODS_LOCK
 
 SCHEMA = "runcap"
 POOL_SIZE = 8
@@ -35,7 +40,16 @@ BULK_SECONDS = 600
 """For streams and migrations, in place of the limits on statements and on idling."""
 SILENCE_SECONDS = 3
 """How long past its own limit a server may be silent before we call it frozen."""
-STREAM_ROWS = 1000
+OUTAGE_SECONDS = 15
+"""How long a caller waits for a server that is restarting or has no connection to spare."""
+SPARE_SECONDS = 5
+"""A connection that has been idle this long is closed, unless it is the last, so that others may have it."""
+_RECONNECT_SECONDS = 0.2
+_LOOK_SECONDS = 0.1
+# libpq gives no code for a failed connection. In another language, these are reported after the wait.
+_MISCONFIGURED = re.compile(
+    r"password|does not exist|pg_hba|host name|resolve host|permission denied|invalid"
+)
 
 _CONNECTION_DEFAULTS: dict[str, Any] = {
     "connect_timeout": CONNECT_SECONDS,
@@ -43,6 +57,15 @@ _CONNECTION_DEFAULTS: dict[str, Any] = {
     "keepalives_idle": 60,
 }
 _CLOCK = "SELECT date_part('epoch', clock_timestamp())"
+_MARK = (
+    "INSERT INTO commits VALUES (?, ?, date_part('epoch', now()))"
+    " ON CONFLICT (link) DO UPDATE SET number = excluded.number, time = excluded.time"
+)
+_FORGET_OLD_MARKS = (
+    "DELETE FROM commits WHERE link IN"
+    " (SELECT link FROM commits WHERE time < date_part('epoch', now()) - 3600 FOR UPDATE SKIP LOCKED)"
+)
+_PROBES = 3
 _FIXES = {
     "25006": "It is read-only: set RUNCAP_STORE to the primary server.",
     "42501": f"Let its user create the schema {SCHEMA}, or make that user the schema's owner.",
@@ -60,7 +83,7 @@ def connection_settings(url: str) -> dict[str, Any]:
     with suppress(psycopg.Error, ValueError):
         named = conninfo.conninfo_to_dict(url)
         place = f"{named.get('host')}{named.get('dbname')}"
-        if "@" not in place and re.fullmatch(r"[\d,]*", str(named.get("port", ""))):
+        if not re.search("[@=]", place) and re.fullmatch(r"[\d,]*", str(named.get("port", ""))):
             return _CONNECTION_DEFAULTS | named | {"client_encoding": "UTF8"}
     raise UsageError(
         "RUNCAP_STORE must look like postgresql://user:password@host:5432/database, or like"
@@ -96,6 +119,9 @@ class _Link:
         self._connection.adapters.register_loader("numeric", _Number)
         self._pq = self._connection.pgconn
         self._values = adapt.Transformer(self._connection)
+        self.name = f"commit:{secrets.token_hex(8)}"
+        self.commits = 0
+        self.idle_since = 0.0
 
     @property
     def is_broken(self) -> bool:
@@ -105,16 +131,15 @@ class _Link:
     def is_idle(self) -> bool:
         return self._pq.transaction_status == pq.TransactionStatus.IDLE
 
-    def send(self, statements: list[tuple[str, Values]], seconds: float) -> list[list[Row]]:
-        """One round trip. Returns the rows of each statement."""
-        give_up = time.monotonic() + seconds
+    def send(self, statements: list[tuple[str, Values]], is_over: Callable[[], bool]) -> list[list[Row]]:
+        """One round trip. Returns the rows of each statement. `is_over` says when to stop waiting."""
         self._pq.send_query(b";".join(self._bound(*statement) for statement in statements))
         while self._pq.flush():
-            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, give_up)
+            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, is_over)
         results: list[pq.abc.PGresult] = []
         while True:
             while self._pq.is_busy():
-                self._wait(selectors.EVENT_READ, give_up)
+                self._wait(selectors.EVENT_READ, is_over)
             if (result := self._pq.get_result()) is None:
                 return [self._rows(result) for result in results]
             results.append(result)
@@ -126,11 +151,12 @@ class _Link:
             for value in values
         )
 
-    def _wait(self, events: int, give_up: float) -> None:
+    def _wait(self, events: int, is_over: Callable[[], bool]) -> None:
         with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
             selector.register(self._pq.socket, events)
-            if not selector.select(give_up - time.monotonic()):
-                raise TimeoutError("its server does not answer")
+            while not selector.select(_LOOK_SECONDS):
+                if is_over():
+                    raise TimeoutError("its server does not answer")
         self._pq.consume_input()
 
     def _rows(self, result: pq.abc.PGresult) -> list[Row]:
@@ -146,12 +172,19 @@ class _Link:
 
 
 class _Pool:
-    """Connects on demand, so that a server that is down is a refusal at once, with its cause."""
+    """Connects on demand.
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    `psycopg_pool` cannot take its place. A query on one of its connections waits for a frozen server for
+    ever, and so does its check of an idle one. It lends a forked child its parent's connections, and
+    reports a wrong password only as a timeout.
+    """
+
+    def __init__(self, settings: dict[str, Any], patience: Patience) -> None:
         self.pid = os.getpid()
+        self.patience = patience
         self._settings = settings
         self._idle: list[_Link] = []
+        self._failure = "its server does not answer"
         self._thread = threading.local()
         # Unlike a semaphore, this queue may be used by a finalizer that interrupts its own thread.
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -163,14 +196,16 @@ class _Pool:
         return getattr(self._thread, "has_turn", False)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, waiting: Waiting) -> Iterator[None]:
         if self.is_my_turn:
             yield
             return
-        try:
-            self._turns.get(timeout=STATEMENT_SECONDS)
-        except queue.Empty:
-            raise TimeoutError(f"all {POOL_SIZE} connections are waiting for its server") from None
+        while True:
+            with suppress(queue.Empty):
+                self._turns.get(timeout=_LOOK_SECONDS)
+                break
+            if self.patience.is_over(waiting, STATEMENT_SECONDS):
+                raise TimeoutError(f"all {POOL_SIZE} connections are waiting for its server")
         try:
             self._thread.has_turn = True
             yield
@@ -178,17 +213,32 @@ class _Pool:
             self._thread.has_turn = False
             self._turns.put(None)
 
-    def take(self) -> tuple[_Link, bool]:
-        """A connection, and whether it was used before."""
-        with suppress(IndexError):
-            return self._idle.pop(), True
-        return _Link(self._settings), False
+    def take(self, waiting: Waiting) -> _Link:
+        """An idle connection or a new one, whichever comes first while the server takes no new ones."""
+        connect_at = 0.0
+        while True:
+            with suppress(IndexError):
+                return self._idle.pop()
+            if time.monotonic() >= connect_at:
+                if self.patience.has_just_run_out and self.patience.is_over(waiting, OUTAGE_SECONDS):
+                    raise TimeoutError(self._failure)
+                try:
+                    return _Link(self._settings)
+                except psycopg.OperationalError as error:
+                    self._failure = str(error)
+                    if _MISCONFIGURED.search(self._failure) or self.patience.is_over(waiting, OUTAGE_SECONDS):
+                        raise
+                connect_at = time.monotonic() + _RECONNECT_SECONDS
+            self.patience.nap(waiting)
 
     def give_back(self, link: _Link) -> None:
-        if link.is_idle and len(self._idle) < POOL_SIZE:
-            self._idle.append(link)
-        else:
-            link.close()
+        if not link.is_idle or len(self._idle) >= POOL_SIZE:
+            return link.close()
+        link.idle_since = time.monotonic()
+        with suppress(IndexError):
+            if self._idle[0].idle_since < link.idle_since - SPARE_SECONDS:
+                self._idle.pop(0).close()
+        return self._idle.append(link)
 
     def empty(self) -> None:
         with suppress(IndexError):
@@ -196,13 +246,25 @@ class _Pool:
                 self._idle.pop().close()
 
 
+class _Aborted(Exception):
+    """The connection broke or the server ended a deadlock, so the transaction is worth another try."""
+
+
+def _lock_statement(name: str, shared: bool) -> tuple[str, Values]:
+    digest = hashlib.blake2b(name.encode(), digest_size=8, person=b"runcap").digest()
+    return f"SELECT pg_advisory_xact_lock{'_shared' if shared else ''}(?)", (
+        int.from_bytes(digest, signed=True),
+    )
+
+
 class _Transaction:
-    def __init__(self, pool: _Pool, bulk: bool = False) -> None:
+    def __init__(self, pool: _Pool, waiting: Waiting, bulk: bool = False) -> None:
         self._pool = pool
+        self._waiting = waiting
         self._link: _Link | None = None
-        self._now: float | None = None
+        self._now = Clock.injected() if Clock.injected else None
         self._seconds = BULK_SECONDS if bulk else STATEMENT_SECONDS
-        self._waiting: list[tuple[str, Values]] = []
+        self._unsent: list[tuple[str, Values]] = []
         self._begin = (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {SCHEMA};"
             f" SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL statement_timeout = '{self._seconds}s';"
@@ -222,36 +284,69 @@ class _Transaction:
         return rows
 
     def run(self, sql: str, values: Values = ()) -> None:
-        self._waiting.append((sql, tuple(values)))
+        self._unsent.append((sql, tuple(values)))
 
     def lock(self, name: str, *, shared: bool = False) -> None:
-        digest = hashlib.blake2b(name.encode(), digest_size=8, person=b"runcap").digest()
-        key = int.from_bytes(digest, signed=True)
-        self.run(f"SELECT pg_advisory_xact_lock{'_shared' if shared else ''}(?)", (key,))
+        self.run(*_lock_statement(name, shared))
 
-    def send(self, *statements: tuple[str, Values]) -> list[list[Row]]:
-        batch, self._waiting = [*self._waiting, *statements], []
-        seconds = self._seconds + SILENCE_SECONDS
-        if self._link:
-            return self._link.send(batch, seconds)
-        batch.insert(0, (self._begin, ()))
-        self._link, was_used = self._pool.take()
+    def send(self, *statements: tuple[str, Values], can_cancel: bool = True) -> list[list[Row]]:
+        batch, self._unsent = [*self._unsent, *statements], []
+        if self._link is None:
+            return self._send_first(batch)
+        give_up = time.monotonic() + self._seconds + SILENCE_SECONDS
+        waiting = self._waiting if can_cancel else Waiting(0)
+        return self._trip(self._link, batch, lambda: time.monotonic() >= min(give_up, waiting.give_up_at))
+
+    def _send_first(self, batch: list[tuple[str, Values]]) -> list[list[Row]]:
+        """A first trip commits no write, so it is made again if its connection turns out to be broken."""
+        patience, seconds = self._pool.patience, self._seconds + SILENCE_SECONDS
+        while True:
+            link = self._link = self._pool.take(self._waiting)
+            begin = [(self._begin, ()), _lock_statement(link.name, False)]
+            try:
+                return self._trip(link, [*begin, *batch], lambda: patience.is_over(self._waiting, seconds))
+            except _Aborted:
+                if patience.is_over(self._waiting, OUTAGE_SECONDS):
+                    raise
+            link.close()
+            patience.nap(self._waiting)
+
+    def _trip(
+        self, link: _Link, batch: list[tuple[str, Values]], is_over: Callable[[], bool]
+    ) -> list[list[Row]]:
         try:
-            return self._link.send(batch, seconds)
-        except psycopg.Error:
-            if not (was_used and self._link.is_broken):
+            return link.send(batch, is_over)
+        except psycopg.Error as error:
+            if link.is_broken:
+                self._pool.empty()  # The idle connections were to the same server.
+            elif not isinstance(error, psycopg.errors.DeadlockDetected):
                 raise
-        # The server went away while the connection lay idle. A first trip commits no write, so it may
-        # be made again.
-        self._link.close()
-        self._pool.empty()
-        self._link, _ = self._pool.take()
-        return self._link.send(batch, seconds)
+            raise _Aborted(error) from None
 
     def commit(self) -> None:
+        """It leaves a mark, which tells whether it happened if the connection breaks before the answer."""
         if self._link is None:
             self.send()
-        self.send(("COMMIT", ()))
+        link = self._link
+        assert link
+        if not link.commits:
+            self.run(_FORGET_OLD_MARKS)
+        link.commits += 1
+        try:
+            self.send((_MARK, (link.name, link.commits)), ("COMMIT", ()), can_cancel=False)
+        except _Aborted:
+            if not (link.is_broken and self._has_committed(link)):
+                raise
+        self._pool.patience.note_progress()
+
+    def _has_committed(self, link: _Link) -> bool:
+        for _ in range(_PROBES):
+            with suppress(_Aborted), closing(_Transaction(self._pool, Waiting(time.monotonic()))) as probe:
+                probe.lock(link.name)  # The broken connection's transaction holds it until its end.
+                return probe.rows("SELECT number FROM commits WHERE link = ?", (link.name,)) == [
+                    (link.commits,)
+                ]
+        raise TimeoutError("its server keeps closing connections")
 
     def close(self) -> None:
         """Rolls back whatever was not committed."""
@@ -259,8 +354,9 @@ class _Transaction:
             return
         try:
             if not self._link.is_idle:
+                give_up = time.monotonic() + SILENCE_SECONDS
                 with suppress(psycopg.Error, OSError):
-                    self._link.send([("ROLLBACK", ())], SILENCE_SECONDS)
+                    self._link.send([("ROLLBACK", ())], lambda: time.monotonic() >= give_up)
         finally:
             self._pool.give_back(self._link)
 
@@ -274,19 +370,23 @@ class Postgres:
         self._settings = settings = connection_settings(url)
         port = f":{settings['port']}" if "port" in settings else ""
         self.name = f"postgresql://{settings.get('host', '')}{port}/{settings.get('dbname', '')}"
-        self._pool = _Pool(settings)
+        self.patience = Patience()
+        self._pool = _Pool(settings, self.patience)
         try:
             self._migrate()
         except BaseException:
             self.close()
             raise
 
+    @retried
     def _migrate(self) -> None:
-        with self.transaction() as tx:
-            if not self._pending(tx):
-                return
-        with self._errors(), closing(_Transaction(self._own(), bulk=True)) as migration:
+        if not self._pending(self):
+            return
+        with self._errors(), closing(_Transaction(self._own(), current_waiting(), bulk=True)) as migration:
             migration.lock("migrations")
+            migration.lock(
+                PERIODS_LOCK
+            )  # Running processes finish their holds first, and wait with new ones.
             # Asked again under the lock: another process may have been first.
             if steps := self._pending(migration):
                 # Even with IF NOT EXISTS, creating it needs a right that the schema's owner may lack.
@@ -295,9 +395,9 @@ class Postgres:
                 migration.run("CREATE TABLE IF NOT EXISTS runcap_format (version INTEGER NOT NULL)")
                 apply_steps(migration, steps, _in_dialect)
                 migration.run("INSERT INTO runcap_format VALUES (?)", (len(MIGRATIONS),))
-            migration.commit()
+            migration.send(("COMMIT", ()))
 
-    def _pending(self, tx: Transaction) -> list[Step]:
+    def _pending(self, tx: Reader) -> list[Step]:
         tables = tx.rows("SELECT tablename FROM pg_tables WHERE schemaname = ?", (SCHEMA,))
         if ("runcap_format",) in tables:
             [(version,)] = tx.rows(f"SELECT max(version) FROM {SCHEMA}.runcap_format")
@@ -310,7 +410,7 @@ class Postgres:
     def _own(self) -> _Pool:
         if self._pool.pid != os.getpid():
             _inherited.append(self._pool)
-            self._pool = _Pool(self._settings)
+            self._pool = _Pool(self._settings, self.patience)
         return self._pool
 
     def _refusal(self, error: Exception) -> Stopped:
@@ -322,36 +422,40 @@ class Postgres:
     def _errors(self) -> Iterator[None]:
         try:
             yield
+        except _Aborted as error:
+            refusal = self._refusal(error)
+            raise RolledBack(refusal.message, refusal.reason) from None
         except (psycopg.Error, TimeoutError) as error:
             raise self._refusal(error) from None
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
-        pool = self._own()
+        pool, waiting = self._own(), current_waiting()
         if pool.is_my_turn:
             # A finalizer has interrupted a transaction, whose locks it would wait for in vain.
             raise unusable(self.name, "this thread is in the middle of a transaction", "Try again.")
-        with self._errors(), pool.turn(), closing(_Transaction(pool)) as tx:
+        with self._errors(), pool.turn(waiting), closing(_Transaction(pool, waiting)) as tx:
             yield tx
             tx.commit()
 
     def rows(self, sql: str, values: Values = ()) -> list[Row]:
-        pool = self._own()
-        with self._errors(), pool.turn(), closing(_Transaction(pool)) as tx:
+        pool, waiting = self._own(), current_waiting()
+        with self._errors(), pool.turn(waiting), closing(_Transaction(pool, waiting)) as tx:
             return tx.send((sql, values), ("COMMIT", ()))[-2]
 
     def stream(self, sql: str, values: Values = ()) -> Iterator[Row]:
-        # It takes no turn, since its reader may be slow and may use the store meanwhile.
-        with self._errors(), closing(_Transaction(self._own(), bulk=True)) as tx:
-            tx.run(f"DECLARE stream NO SCROLL CURSOR FOR {sql}", values)
-            while True:
-                rows = tx.send((f"FETCH {STREAM_ROWS} FROM stream", ()))[-1]
-                yield from rows
-                if len(rows) < STREAM_ROWS:
-                    return
+        def batches() -> Generator[list[Row], None, None]:
+            # It takes no turn, since its reader may use the store meanwhile.
+            with self._errors(), closing(_Transaction(self._own(), current_waiting(), bulk=True)) as tx:
+                tx.run(f"DECLARE stream NO SCROLL CURSOR FOR {sql}", values)
+                while len(batch := tx.send((f"FETCH {BATCH_ROWS} FROM stream", ()))[-1]) == BATCH_ROWS:
+                    yield batch
+                yield batch
+
+        return spooled(batches())
 
     def now(self) -> float:
-        now: float = self.rows(_CLOCK)[0][0]
+        now: float = Clock.injected() if Clock.injected else self.rows(_CLOCK)[0][0]
         return now
 
     def is_busy(self) -> bool:

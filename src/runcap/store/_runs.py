@@ -1,15 +1,18 @@
 """A run's life in the ledger: opened, stopped, ended, orphaned and taken up again."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from runcap._errors import AlreadyRunning, KeyConflict, Stopped, UsageError
 from runcap._money import to_nanos
 from runcap._status import Reason, Status
 from runcap._text import storable
+from runcap.store._accounts import check_same_tenant
 from runcap.store._allowance import ALL_SCOPE, Allowance, LimitName, fingerprint_of
 from runcap.store._database import Database, Transaction, marks
+from runcap.store._patience import retried
 from runcap.store._rows import SELECT_RUNS, NewEntry, RunRow, insert, put_entries
 
 LIMIT_COLUMNS = {
@@ -23,6 +26,7 @@ _NO_STOP = dict.fromkeys(("stop_reason", "stop_scope", "stop_message"))
 _RUNNING = {"status": Status.RUNNING.value, "interrupted": 0} | dict.fromkeys(
     ("ended", "reason", "scope", "message")
 )
+_NOBODY: Mapping[str, str] = MappingProxyType({})
 _INSERT = insert(RunRow, "runs")
 
 
@@ -114,16 +118,28 @@ class Runs:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def open(self, new: RunRow, nesting: Nesting, entries: Sequence[NewEntry] = ()) -> Opened:
-        """Add a run and its first entries, unless its key names one already. Its times are set here."""
+    @retried
+    def open(
+        self,
+        new: RunRow,
+        nesting: Nesting,
+        entries: Sequence[NewEntry] = (),
+        tenant: Mapping[str, str] = _NOBODY,
+    ) -> Opened:
+        """Add a run and its first entries, unless its key names one already. Its times are set here.
+
+        `tenant` is the caller's tenant labels, which matter if it has a key.
+        """
         enclosing = new.ancestors.split()
         with self._database.transaction() as tx:
             if new.key is not None:
                 tx.lock(f"key:{new.name}:{new.key}")
+                if new.kind == "agent" and tenant:
+                    _check_tenant(tx, new, tenant)
                 for id, ancestors in tx.rows(
                     "SELECT id, ancestors FROM runs WHERE name = ? AND key = ?", (new.name, new.key)
                 ):
-                    return _open_by_key(tx, _lock_family(tx, id, ancestors, enclosing), new)
+                    return _open_by_key(tx, _lock_family(tx, id, ancestors, enclosing), new, tenant)
             ancestors = lock_runs(tx, enclosing) if enclosing else []
             run = new._replace(started=tx.now, touched=tx.now, active_since=tx.now)
             if problem := _count_descendant(tx, ancestors, nesting):
@@ -132,6 +148,7 @@ class Runs:
             put_entries(tx, run.id, entries)
             return Opened(run, ancestors, tx.now, is_new=True, is_ours=True)
 
+    @retried
     def resume(self, run: RunRow, owner: str, limits: dict[str, Any], enclosing: Sequence[str]) -> Opened:
         """Take an `Agent` run up again. `limits` maps columns to new totals."""
         with self._database.transaction() as tx:
@@ -140,6 +157,7 @@ class Runs:
                 return Opened(run, ancestors, tx.now, is_new=False, is_ours=False)
             return Opened(_take(tx, run, owner, limits), ancestors, tx.now, is_new=False, is_ours=True)
 
+    @retried
     def end(self, run_id: str, epoch: int, ending: Ending, active_seconds: float) -> RunRow:
         """Record how it ended, unless another process has taken it over."""
         with self._database.transaction() as tx:
@@ -171,6 +189,7 @@ class Runs:
                 reserved_tokens=0,
             )
 
+    @retried
     def stop(self, run_id: str, stop: Stopped, epoch: int | None = None) -> None:
         """With `epoch`, only while the run is still that owner's."""
         with self._database.transaction() as tx:
@@ -249,12 +268,23 @@ def _lock_family(tx: Transaction, run_id: str, ancestors: str, enclosing: Sequen
     return lock_runs(tx, list(dict.fromkeys([run_id, *ancestors.split(), *enclosing])))
 
 
-def _open_by_key(tx: Transaction, family: list[RunRow], new: RunRow) -> Opened:
+def _check_tenant(tx: Transaction, new: RunRow, tenant: Mapping[str, str]) -> None:
+    """A key gives back a stored answer, so it must not be one that another tenant's run or job has."""
+    sql = " UNION ALL ".join(
+        f"SELECT labels FROM {table} WHERE name = ? AND key = ?" for table in ("runs", "jobs")
+    )
+    for (labels,) in tx.rows(sql, (new.name, new.key) * 2):
+        check_same_tenant(str(new.key), tenant, labels)
+
+
+def _open_by_key(tx: Transaction, family: list[RunRow], new: RunRow, tenant: Mapping[str, str]) -> Opened:
     run, *ancestors = family
     if run.task_hash != new.task_hash:
         raise KeyConflict(f"The key {run.key!r} names another task, in run {run.id}. Use a new key.")
     if run.kind != "agent":
-        run = _join(tx, run, new)
+        # The stored run keeps its labels. The caller's calls count under the caller's own tenant.
+        labels = json.dumps(json.loads(run.labels) | dict(tenant), sort_keys=True)
+        run = _join(tx, run, new)._replace(labels=labels)
     elif run.owner or run.interrupted:
         run = _take(tx, run, new.owner, {})
     else:

@@ -2,7 +2,8 @@
 
 Times are epoch seconds, money is nanodollars, and flags are 0 or 1. `{compact}` marks a table that
 SQLite should keep in its primary key. A delivery's `hook` is the hash of a webhook's URL, which is a
-secret. A job's run is the one with its name and key.
+secret. A job's run is the one with its name and key. `commits` has the last commit of each connection to
+PostgreSQL.
 
 Processes of the previous format keep running while a fleet is upgraded. They name the columns of `runs`,
 `calls`, `tool_calls` and `jobs`, so those may gain columns that have a default. They use every other
@@ -163,7 +164,9 @@ _SECOND: list[Step] = [
         action TEXT NOT NULL, per TEXT, nanos BIGINT, overdraft_nanos BIGINT, starts TEXT, key TEXT,
         PRIMARY KEY (label, value, number)
     ) {compact};
-    CREATE UNIQUE INDEX credits_by_key ON account_changes (label, value, key) WHERE key IS NOT NULL
+    CREATE UNIQUE INDEX credits_by_key ON account_changes (label, value, key) WHERE key IS NOT NULL;
+
+    CREATE TABLE commits (link TEXT PRIMARY KEY, number BIGINT NOT NULL, time DOUBLE PRECISION NOT NULL)
     """,
     """
     ALTER TABLE runs ADD COLUMN pauses BIGINT NOT NULL DEFAULT 0;

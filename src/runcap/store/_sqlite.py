@@ -4,27 +4,33 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from runcap._errors import Stopped
+from runcap._io import Waiting, current_waiting
 from runcap.store import _fork
-from runcap.store._database import Row, Transaction, Values, unusable
+from runcap.store._database import Clock, Row, Transaction, Values, unusable
+from runcap.store._patience import Patience
 from runcap.store._schema import MIGRATIONS, Step, apply_steps, pending_steps
+from runcap.store._spool import BATCH_ROWS, spooled
 
 BUSY_SECONDS = 10
-TURN_SECONDS = 0.05
-"""A thread waits for the file only this long at a time, so that the waits of many do not add up."""
 _BUSY_MEMORY_SECONDS = 1
 _PAGE_BYTES = 2048
 """A commit writes whole pages, so smaller ones are quicker. At half this, a call would not fit in its own."""
 _CHECKPOINT_PAGES = 4000
 """A checkpoint waits for the disk twice, and the usual 1,000 pages fill in under a hundred calls."""
+_LOG_BYTES = 16 * 2**20
+"""The write-ahead log shrinks to this again, after a long read has made it grow."""
 APPLICATION_ID = int.from_bytes(b"rcap")
 
 _FIXES = {
-    "SQLITE_BUSY": f"Another program has kept it locked for {BUSY_SECONDS} s: close that program.",
+    "SQLITE_BUSY": (
+        f"Another program has kept it locked for {BUSY_SECONDS} s. The likely cause is a runcap process that"
+        " was suspended in a write, by Ctrl-Z, a debugger or a paused container. Resume or end it."
+    ),
     "SQLITE_FULL": "Free some disk space, then resume.",
     "SQLITE_IOERR": "Check that its disk has space and is healthy, then resume.",
     "SQLITE_CORRUPT": "Restore it from a backup, or move it away to start an empty one.",
@@ -44,6 +50,7 @@ class SQLite:
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.RLock()
         self._busy_until = 0.0
+        self.patience = Patience()
         with self._errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
@@ -59,6 +66,7 @@ class SQLite:
         )
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
+        connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         return connection
 
     def _migrate(self) -> None:
@@ -80,13 +88,14 @@ class SQLite:
             raise unusable(self.name, "it is another program's database", "Set RUNCAP_STORE to another file.")
         return pending_steps(self.name, version)
 
-    def _waits_on(self, error: sqlite3.OperationalError, began: float) -> bool:
-        """Whether the file was only busy, and is worth another try."""
+    def _wait_or_raise(self, error: sqlite3.OperationalError, waiting: Waiting) -> None:
+        """Return when a file that was only busy is worth another try. Call it outside the lock."""
         if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
-            return False
+            raise error
         self._busy_until = time.monotonic() + _BUSY_MEMORY_SECONDS
-        time.sleep(0.001)  # SQLite itself does not wait while it changes the journal mode
-        return time.monotonic() - began < BUSY_SECONDS
+        if self.patience.is_over(waiting, BUSY_SECONDS):
+            raise error
+        self.patience.nap(waiting)
 
     def _refusal(self, error: Exception) -> Stopped:
         code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
@@ -103,7 +112,7 @@ class SQLite:
         """Call it under the lock."""
         if self._connection is None:
             connection = self._connect()
-            connection.execute(f"PRAGMA busy_timeout = {TURN_SECONDS * 1000:.0f}")
+            connection.execute("PRAGMA busy_timeout = 0")  # We wait ourselves, with the connection left free.
             self._connection = connection
         return self._connection
 
@@ -120,7 +129,7 @@ class SQLite:
     def transaction(self) -> Iterator[Transaction]:
         if self.is_gone():
             raise unusable(self.name, "it was deleted or replaced while in use", "Start the work again.")
-        began = time.monotonic()
+        waiting = current_waiting()
         try:
             while True:
                 with self._lock:
@@ -131,24 +140,24 @@ class SQLite:
                         try:
                             connection.execute("BEGIN IMMEDIATE")
                         except sqlite3.OperationalError as error:
-                            if self._waits_on(error, began):
-                                continue
-                            raise
-                        yield _Transaction(connection, self.now())
-                        return
+                            problem = error
+                        else:
+                            self.patience.note_progress()
+                            yield _Transaction(connection, self.now())
+                            return
+                self._wait_or_raise(problem, waiting)
         except sqlite3.Error as error:
             raise self._refusal(error) from error
 
     def rows(self, sql: str, values: Values = ()) -> list[Row]:
-        began = time.monotonic()
+        waiting = current_waiting()
         with self._errors():
             while True:
                 try:
                     with self._lock:
                         return self._own().execute(sql, values).fetchall()
                 except sqlite3.OperationalError as error:
-                    if not self._waits_on(error, began):
-                        raise
+                    self._wait_or_raise(error, waiting)
 
     def is_busy(self) -> bool:
         """Tries the write lock, unless it was found taken a moment ago."""
@@ -166,11 +175,20 @@ class SQLite:
         return False
 
     def stream(self, sql: str, values: Values = ()) -> Iterator[Row]:
-        with self._errors(), closing(self._connect()) as connection:
-            yield from connection.execute(sql, values)
+        def batches() -> Generator[list[Row], None, None]:
+            with (
+                self._errors(),
+                closing(self._connect()) as connection,
+                closing(connection.execute(sql, values)) as cursor,
+            ):
+                while len(batch := cursor.fetchmany(BATCH_ROWS)) == BATCH_ROWS:
+                    yield batch
+                yield batch
+
+        return spooled(batches())
 
     def now(self) -> float:
-        return time.time()
+        return (Clock.injected or time.time)()
 
     def is_gone(self) -> bool:
         try:

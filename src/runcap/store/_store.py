@@ -10,7 +10,7 @@ from typing import TypeVar
 import platformdirs
 
 from runcap._errors import UsageError, import_extra
-from runcap._io import IO
+from runcap._io import IO, SYNC
 from runcap._settings import pinned_path
 from runcap.store._accounts import Accounts
 from runcap.store._breakers import Breakers
@@ -25,7 +25,10 @@ from runcap.store._sqlite import SQLite
 
 T = TypeVar("T")
 
-_POSTGRES = re.compile(r"""[\s"']*(postgres(ql)?://|\w[\w ]*=)""", re.IGNORECASE)
+_POSTGRES_URL = re.compile(r"postgres(ql)?://", re.IGNORECASE)
+_KEYWORDS = re.compile(
+    r"(?![./~\\]|\w:).*?\b(host|hostaddr|dbname|user|password|service)\s*=", re.IGNORECASE | re.DOTALL
+)
 
 
 class Store:
@@ -49,7 +52,7 @@ class Store:
 
     async def do(self, io: IO, call: Callable[[], T]) -> T:
         """Use the store from sync or async code. An idle local one is quicker than the hop to a thread."""
-        return await io.blocking(call) if io.is_async and self.database.is_busy() else call()
+        return await (io if io.is_async and self.database.is_busy() else SYNC).blocking(call)
 
     def close(self) -> None:
         self.lease.close()
@@ -74,17 +77,22 @@ def store_location() -> str:
 
 def is_postgres(location: str) -> bool:
     """A URL, or libpq's other form, as in "host=db user=runcap". A file may be named "./host=db"."""
-    return _POSTGRES.match(location) is not None
+    return bool(_POSTGRES_URL.match(location) or ("://" not in location and _KEYWORDS.match(location)))
 
 
 def open_store() -> Store:
     """The store that `RUNCAP_STORE` names, or the user's own. Opened once per process."""
-    location = store_location()
     with _opening:
-        store = _stores.get(location)
-        if store is None or store.database.is_gone():
-            store = _stores[location] = Store(_connect(location))
+        store = store_if_open()
+        if store is None:
+            store = _stores[store_location()] = Store(_connect(store_location()))
         return store
+
+
+def store_if_open() -> Store | None:
+    """What `open_store` would give, if that takes no wait."""
+    store = _stores.get(store_location())
+    return None if store is None or store.database.is_gone() else store
 
 
 def close_stores() -> None:

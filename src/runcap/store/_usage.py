@@ -13,6 +13,7 @@ from typing import NamedTuple
 from runcap._settings import Limit
 from runcap._status import Outcome
 from runcap.store._database import Database, Reader, Transaction, marks
+from runcap.store._patience import retried
 from runcap.store._periods import Period, parts_of, period_of
 
 PERIODS_LOCK = "periods"
@@ -47,6 +48,7 @@ def counted_periods(tx: Transaction, time: float) -> list[Period]:
     return sorted(Period(*row) for row in tx.rows(sql, (int(time), int(time))))
 
 
+@retried
 def start_counting(database: Database, limits: Iterable[Limit]) -> None:
     with database.transaction() as tx:
         tx.lock(PERIODS_LOCK)

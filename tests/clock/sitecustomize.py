@@ -1,0 +1,9 @@
+"""Gives a test's child processes the clock of its `clock` fixture."""
+
+import os
+import time
+
+from runcap.store._database import Clock
+
+AHEAD = float(os.environ["STORE_CLOCK_AHEAD"])
+Clock.injected = lambda: time.time() + AHEAD
