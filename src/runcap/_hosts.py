@@ -39,6 +39,8 @@ class Host:
     """It picks the provider and the price of each call, and reports the cost."""
     is_shared: bool = False
     """The address also serves things that have nothing to do with models."""
+    paid_paths: str | None = None
+    """A pattern for its paths that cost money, although they are free at other hosts."""
     telemetry: str | None = None
     """Its `gen_ai.provider.name` in OpenTelemetry, where that is not the protocol's maker."""
 
@@ -50,10 +52,10 @@ HOSTS = {host.name: host for host in (
          tokens_per_second=500, surcharges_writes=True),
     Host("openai", r"((?P<region>[\w-]+)\.)?api\.openai\.com", "openai", strict=True, chat_caps=_NEW_CAP,
          counts=True, stops_when_closed=True, tokens_per_second=500, surcharges_writes=True),
-    Host("azure", r".+\.(openai|services\.ai)\.azure\.com", "azure", chat_caps=_NEW_CAP,
+    Host("azure", r".+\.(openai|services\.ai)\.azure\.(com|us|cn)", "azure", chat_caps=_NEW_CAP,
          stops_when_closed=True, tokens_per_second=500, has_deployments=True, telemetry="azure.ai.openai"),
-    Host("azure-shared", r".+\.(azure\.(com|us|cn)|azure-api\.net|api\.cognitive\.microsoft\.com)", "azure",
-         chat_caps=_NEW_CAP, stops_when_closed=True, tokens_per_second=500, has_deployments=True,
+    Host("azure-shared", r".+\.(cognitiveservices\.azure\.\w+|azure-api\.net|cognitive\.microsoft\.com)",
+         "azure", chat_caps=_NEW_CAP, stops_when_closed=True, tokens_per_second=500, has_deployments=True,
          is_shared=True, telemetry="azure.ai.openai"),
     Host("gemini", r"generativelanguage\.googleapis\.com", "google", strict=True, counts=True,
          telemetry="gcp.gemini"),
@@ -64,7 +66,7 @@ HOSTS = {host.name: host for host in (
     Host("bedrock-mantle", r"bedrock-mantle\.[\w-]+\.api\.aws", "aws", telemetry="aws.bedrock"),
     Host("groq", r"api\.groq\.com", "groq", chat_caps=_NEW_CAP, telemetry="groq"),
     Host("mistral", r"(api|codestral)\.mistral\.ai", "mistral", chat_caps=_OLD_CAP, always_reports_usage=True,
-         telemetry="mistral_ai"),
+         paid_paths="/conversations|/moderations", telemetry="mistral_ai"),
     Host("deepseek", r"api\.deepseek\.com", "deepseek", chat_caps=_OLD_CAP, stops_when_closed=True,
          tokens_per_second=500, telemetry="deepseek"),
     Host("xai", r"(.+\.)?api\.x\.ai", "x-ai", chat_caps=_NEW_CAP, stops_when_closed=True,

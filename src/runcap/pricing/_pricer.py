@@ -29,6 +29,7 @@ log = logging.getLogger("runcap")
 
 _NO_REGION = (None, "global", "not_available")
 _MAX_NANOS = MAX_USD * NANOS_PER_USD
+_SEARCHES_IN_ALLOWANCE = 4
 _MAX_SURPRISES = 1_024
 
 
@@ -88,7 +89,7 @@ class Pricer:
         unbounded = request.unbounded
         if seen.routed or request.known_model.is_routed:
             unbounded = unbounded or "a router picks its model or its price"
-        tokens = request.input_tokens + (self._gate.unbounded_tokens if unbounded else 0)
+        tokens = request.input_tokens + (self._allowance_tokens(request) if unbounded else 0)
         estimate = request.bound.estimate
         listings = [self._require(model, request) for model in (self._priced_name(request), *estimate.models)]
         served = (dearer for asked, dearer in seen.served if asked == request.model)
@@ -104,11 +105,22 @@ class Pricer:
             per_input = max(
                 per_input, rates.long_cache_write if request.cache == "long" else rates.cache_write
             )
-        per_output = max(rates.output, rates.audio_output if request.audio_output else 0) * request.choices
+        per_output = (
+            max(
+                rates.output,
+                rates.audio_output * request.audio_output,
+                rates.image_output * request.image_output,
+            )
+            * request.choices
+        )
         uncapped = request.uncapped_tokens
         if request.generates and not request.takes_output_cap:
             uncapped += self._gate.default_output_tokens
-        fees = uncapped * per_output + estimate.searches * _search_fee(request, rates) + rates.call
+        fees = (
+            uncapped * per_output
+            + (request.search_limit or estimate.searches) * _search_fee(request, rates)
+            + rates.call
+        )
         if estimate.image_model:
             self._require(estimate.image_model)
             fees += GENERATED_IMAGE_TOKENS * self._image_rates(request).image_output
@@ -149,6 +161,11 @@ class Pricer:
         listed = sorted({listing.name for listing in _table.current()} - self._prices.keys())
         return [self.describe(model) for model in (*self._prices, *listed)]
 
+    def _allowance_tokens(self, request: Request) -> int:
+        """The input that is held for what an unbounded request hides. Fewer searches bring less of it."""
+        searches = min(request.search_limit or _SEARCHES_IN_ALLOWANCE, _SEARCHES_IN_ALLOWANCE)
+        return self._gate.unbounded_tokens * searches // _SEARCHES_IN_ALLOWANCE
+
     def _find(self, model: str, request: Request | None = None) -> Listing | None:
         """Without "*". The request tells whose price list applies."""
         if name := self._own_name(model):
@@ -181,7 +198,11 @@ class Pricer:
     def _priced_name(self, request: Request) -> str:
         """A deployment that has no price is taken for the model that the body names."""
         stated = as_text(request.parsed.fields.get("model"))
-        if stated in ("", request.model) or self._find(request.model, request):
+        if (
+            not request.endpoint.deployment
+            or stated in ("", request.model)
+            or self._find(request.model, request)
+        ):
             return request.model
         if self._find(stated, request) is None:
             return request.model
@@ -217,8 +238,7 @@ class Pricer:
     def _served(self, request: Request, reply: Reply) -> Listing:
         """The prices of the model that answered."""
         asked = self._asked(request)
-        # The user's price for a name holds for whatever snapshot or deployment answers to it.
-        keeps = not asked.maker and reply.model not in request.bound.estimate.models
+        keeps = asked.outranks_reply and reply.model not in request.bound.estimate.models
         return asked if keeps else self._find_served(reply.model, request) or asked
 
     def _bill_attos(self, request: Request, reply: Reply, usage: Usage) -> int:

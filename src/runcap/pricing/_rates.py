@@ -18,9 +18,6 @@ REGION_FACTOR = Decimal("1.1")
 WRITE_FACTOR = Decimal("1.25")
 _SEARCH_USD_PER_THOUSAND = Decimal(10)
 _FILE_SEARCH_USD_PER_THOUSAND = Decimal("2.5")
-# For a model whose listing has no price for the tier.
-_TIER_FACTORS = {"priority": 2, "fast": 2, "ultrafast": 6}
-_NO_DEARER = frozenset({"default", "standard", "flex", "batch", "scale", "provisioned", "on_demand"})
 
 
 class Rates(NamedTuple):
@@ -49,13 +46,15 @@ class Rates(NamedTuple):
         fresh = max(0, tokens.input_tokens - read - written)
         heard = min(tokens.audio_input_tokens, fresh)
         spoken = min(tokens.audio_output_tokens, tokens.output_tokens)
+        drawn = min(tokens.image_output_tokens, tokens.output_tokens - spoken)
         return (
             (fresh - heard) * self.input
             + heard * self.audio_input
             + read * self.cache_read
             + (written - long) * self.cache_write
             + long * self.long_cache_write
-            + (tokens.output_tokens - spoken) * self.output
+            + (tokens.output_tokens - spoken - drawn) * self.output
+            + drawn * self.image_output
             + spoken * self.audio_output
         )
 
@@ -75,10 +74,9 @@ def tariff(listing: Listing, period: int, tier: str | None, regional: bool, surc
     """`surcharged` says that cache writes cost more than input, should the listing not price them."""
     when = datetime.fromtimestamp(period * PERIOD_SECONDS, UTC)
     factor = REGION_FACTOR if regional and listing.costs_more_in_regions else Decimal(1)
-    if tier and tier not in _NO_DEARER and not listing.lists_tier(when, tier):
-        # A tier that is newer than this code is taken for the dearest.
-        unknown = max(_TIER_FACTORS.values()) if listing.has_dear_tiers else 1
-        factor *= _TIER_FACTORS.get(tier, unknown)
+    factor *= listing.factor * (
+        listing.tier_factor(tier) if tier and not listing.lists_tier(when, tier) else 1
+    )
     return Tariff(
         tuple(
             (above, _rates(listing, listing.prices(when, tier, above + 1), factor, surcharged))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cache, lru_cache
@@ -31,6 +31,7 @@ _EXTRA = {
 }
 _NOT_LISTED = re.compile(
     r"^(ada|babbage|curie|claude-(2|v1))|davinci|instruct|image|realtime|tts|transcribe|ft[-:]|:"
+    r"|live|banana|omni|genie|maas|gemma|grok|muse|stral"
 )
 _DATE = re.compile(r"[-@]\d{8}$")
 
@@ -38,8 +39,23 @@ _DATE = re.compile(r"[-@]\d{8}$")
 _SAME_MODEL = re.compile(
     r"(?:[-@:_]?(?:latest|preview|\d{4}(?:-?\d\d){0,2}|\d\d-\d\d|00\d|v\d(?::\d)?)){0,4}"
 )
+_ONE_PRICE_EVERYWHERE = re.compile(r"gemini|claude-(3|4-|(opus|sonnet)-4(-[01])?$)")
 _GPT_VERSION = re.compile(r"\bgpt-(\d)(?:\.(\d+))?(?!\d)")
-_MAKERS = ("anthropic", "openai")
+_MAKERS = ("anthropic", "openai", "google")
+
+# What a tier costs against the standard one, for a model whose listing has no price for it.
+_NO_DEARER = ("default", "standard", "flex", "batch", "scale", "provisioned", "reserved", "on_demand")
+_TIER_FACTORS = {"priority": "2", "fast": "2", "ultrafast": "6", "optimized": "1.25"} | dict.fromkeys(
+    _NO_DEARER, "1"
+)
+_OWN_TIER_FACTORS = {"google": {"priority": "1.8", "flex": "0.5"}, "aws": {"priority": "1.75", "flex": "0.5"}}
+
+_BEDROCK_ID = re.compile(
+    r"(?:arn:.*/)?(?P<id>(?:(?P<area>[a-z-]+)\.)?(?P<maker>anthropic|openai|amazon|meta|mistral|deepseek|qwen|google"
+    r"|cohere|ai21|nvidia|writer|xai|zai|minimax|moonshot\w*)\.(?P<model>.+?)(?:-v\d+(?::\d+)?)?)"
+)
+_BEDROCK_FACTORS = {"global": "1", "us-gov": "1.2"}
+"""By the area in a model's id. Any other area, or none, is regional."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +69,13 @@ class Listing:
     flat: dict[str, Decimal] = field(default_factory=dict)
     entry: Any = None
     """The table's own record, whose prices can depend on the time, the tier and the prompt's size."""
+    factor: Decimal = Decimal(1)
+    """What a reseller charges against the maker's prices."""
+
+    @property
+    def outranks_reply(self) -> bool:
+        """Whether it holds whatever model a reply names, as the user's own price and a regional id's do."""
+        return self.maker in ("", "aws")
 
     @property
     def _gpt_version(self) -> tuple[int, int]:
@@ -71,13 +94,15 @@ class Listing:
 
     @property
     def costs_more_in_regions(self) -> bool:
-        """OpenAI's models from before March 2026 cost the same in every region."""
+        """Models from before regional prices began cost the same everywhere. Bedrock's ids include theirs."""
+        if self.maker == "aws" or _ONE_PRICE_EVERYWHERE.match(self.name):
+            return False
         return not (0, 0) < self._gpt_version < (5, 4)
 
-    @property
-    def has_dear_tiers(self) -> bool:
-        """Whether its maker is one that keeps adding faster tiers at higher prices."""
-        return self.maker in _MAKERS
+    def tier_factor(self, tier: str) -> Decimal:
+        # These two makers keep adding faster tiers, so one that is not known here is taken for the dearest.
+        unknown = "6" if self.maker in ("anthropic", "openai") else "1"
+        return Decimal((_TIER_FACTORS | _OWN_TIER_FACTORS.get(self.maker, {})).get(tier, unknown))
 
     @property
     def preview_search_usd(self) -> Decimal:
@@ -133,7 +158,11 @@ def find(model: str, provider_id: str | None = None, url: str = "") -> Listing |
     providers = _providers()
     at_url = (one for one in providers.values() if re.match(one.api_pattern, url))
     serving = providers.get(provider_id or "") or next(at_url, None)
+    on_bedrock = _BEDROCK_ID.fullmatch(name)
+    if on_bedrock and (serving is None or serving.id == "aws"):
+        return _on_bedrock(on_bedrock)
     if serving:
+        name = re.sub("^(models|google)/", "", name) if serving.id == "google" else name
         candidates = [serving, *(providers[other] for other in serving.fallback_model_providers or ())]
     elif name.startswith("gpt-oss"):
         # Its maker does not serve it, so no one price is the list price.
@@ -142,17 +171,32 @@ def find(model: str, provider_id: str | None = None, url: str = "") -> Listing |
         candidates = [one for one in providers.values() if one.model_match and one.model_match.is_match(name)]
         candidates = candidates or [providers["openai"]]
     for provider in candidates:
-        for entry in provider.models:
-            if entry.is_match(name) and _names_exactly(entry.match, name):
-                return _listing(provider.id, entry)
+        if entry := _entry(provider.id, name):
+            return _listing(provider.id, entry)
     undated = _DATE.sub("", name)
     if undated in _SHIPPED and any(provider.id == _SHIPPED[undated][0] for provider in candidates):
         return _shipped(undated)
     return None
 
 
+def _entry(provider: str, name: str) -> Any:
+    entries = _providers()[provider].models
+    return next((one for one in entries if one.is_match(name) and _names_exactly(one.match, name)), None)
+
+
+def _on_bedrock(name: re.Match[str]) -> Listing | None:
+    """As listed for Bedrock, or else the maker's own price and the area's premium."""
+    area = name["area"]
+    if area != "us-gov" and (entry := _entry("aws", name["id"])):
+        return _listing("aws", entry)
+    at_maker = find(name["model"]) if name["maker"] in ("anthropic", "openai") else None
+    if listing := at_maker or (_listing("aws", entry) if (entry := _entry("aws", name["id"])) else None):
+        return replace(listing, maker="aws", factor=Decimal(_BEDROCK_FACTORS.get(area, "1.1")))
+    return None
+
+
 def current() -> Iterator[Listing]:
-    """Anthropic's and OpenAI's models that the metered APIs serve."""
+    """The main makers' models that the metered APIs serve."""
     yield from (_shipped(name) for name in _SHIPPED if not _NOT_LISTED.search(name))
     for maker in _MAKERS:
         for entry in _providers()[maker].models:

@@ -23,11 +23,12 @@ from runcap.wire._values import (
     Unreadable,
     Usage,
 )
-from runcap.wire.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES, chat_cap_field
+from runcap.wire.protocols import CHAT, GEMINI, MESSAGES, PROTOCOLS, RESPONSES, chat_cap_field
 
 __all__ = [
     "CHAT",
     "DEFAULT_IMAGE_MODEL",
+    "GEMINI",
     "GENERATED_IMAGE_TOKENS",
     "MESSAGES",
     "PROTOCOLS",

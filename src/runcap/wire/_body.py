@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -65,9 +66,9 @@ class Body:
         tail = b"]," + dump(fields)[1:] if fields else b"]}"
         return b"".join((head, self.history, tail))
 
-    def only(self, names: frozenset[str]) -> bytes:
-        """This body with none but these fields."""
-        return self.rebuilt({key: value for key, value in self.fields.items() if key in names})
+    def only(self, names: frozenset[str], **added: object) -> bytes:
+        """This body with none but these fields, and the added ones."""
+        return self.rebuilt({key: value for key, value in self.fields.items() if key in names} | added)
 
 
 def find_opening(raw: bytes, key: str) -> Opening | None:
@@ -103,7 +104,7 @@ def split(raw: bytes, opening: Opening, skip: int = 0) -> Body | None:
     return Body(raw, opening.fields | after, items[1:] if skip else items, opening, stop, skip)
 
 
-def parse_whole(raw: bytes, key: str) -> Body:
+def parse_whole(raw: bytes, key: str, as_items: Callable[[object], list[Any]]) -> Body:
     """For a body that `split` cannot take. `key` names its history, if it has one."""
     try:
         fields = json.loads(raw)
@@ -114,27 +115,33 @@ def parse_whole(raw: bytes, key: str) -> Body:
     history = fields.get(key) if key else None
     if history is None or isinstance(history, list):
         return Body(raw, fields, history or [])
-    return Body(raw, fields, [{"role": "user", "content": history}])
+    return Body(raw, fields, as_items(history))
 
 
-def fingerprint(value: Any, depth: int = 0) -> int:
+def fingerprint(value: Any, marker: str, depth: int = 0) -> int:
     """Equal for values that a model reads alike: cache markers, which clients move, are left out."""
     if isinstance(value, str):
         return hash(value)
     if depth > MAX_DEPTH:
         raise Unreadable(TOO_DEEP)
     if isinstance(value, list):
-        prints = [fingerprint(item, depth + 1) for item in value]
+        # A marker can be a block of its own.
+        kept = [item for item in value if not (_is_marked(item, marker) and len(item) == 1)]
+        prints = [fingerprint(item, marker, depth + 1) for item in kept]
         # To carry a marker, a client turns a string into a list of one text block, and later turns it back.
-        if len(value) == 1 and isinstance(value[0], dict) and isinstance(text := value[0].get("text"), str):
-            plain = fingerprint({"type": "text", "text": text})
+        if len(kept) == 1 and isinstance(kept[0], dict) and isinstance(text := kept[0].get("text"), str):
+            plain = hash(frozenset({("type", hash("text")), ("text", hash(text))}))
             return hash(text) if prints[0] == plain else hash((prints[0],))
         return hash(tuple(prints))
     if isinstance(value, dict):
+        left_out = marker if marker in value and _is_marked(value, marker) else None
         pairs = [
-            (key, fingerprint(item, depth + 1))
-            for key, item in value.items()
-            if not (key == "cache_control" and isinstance(item, dict) and item.get("type") == "ephemeral")
+            (key, fingerprint(item, marker, depth + 1)) for key, item in value.items() if key != left_out
         ]
         return hash(frozenset(pairs))
     return hash((repr(value),))
+
+
+def _is_marked(value: Any, marker: str) -> bool:
+    found = value.get(marker) if isinstance(value, dict) else None
+    return isinstance(found, dict) and found.get("type") in ("ephemeral", "default")

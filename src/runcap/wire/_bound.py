@@ -41,7 +41,10 @@ class Setup:
     @classmethod
     def of(cls, protocol: Protocol, fields: Json, model: Model) -> "Setup":
         given = {key: value for key, value in fields.items() if value is not None} | {"model": model.name}
-        prints = {key: fingerprint(given[key]) for key in given.keys() - protocol.neutral_fields}
+        prints = {
+            key: fingerprint(given[key], protocol.cache_marker)
+            for key in given.keys() - protocol.neutral_fields
+        }
         choice = fields.get("tool_choice") or "auto"
         mode = str(as_dict(choice).get("type", choice))
         estimate = protocol.estimate_settings(fields, model)

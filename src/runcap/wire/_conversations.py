@@ -30,7 +30,6 @@ _MEMORY_BYTES = 2_000
 _MARKED_ITEMS = 4
 _HEAD_BYTES = 512
 
-_CACHE_MARKER = re.compile(rb'"cache_control"\s*:\s*\{')
 _LONG_LIFETIME = re.compile(rb'"ttl"\s*:\s*"\d+h"')
 _CACHES: tuple[Literal["short", "long"] | None, ...] = (None, "short", "long")
 
@@ -113,7 +112,7 @@ class Conversations:
         root, stored = _root(endpoint, stored_id)
         links = [known.memory.link if known else root]
         for item in body.items:
-            links.append(hash((links[-1], fingerprint(item))))
+            links.append(hash((links[-1], fingerprint(item, protocol.cache_marker))))
         earlier, start = self._longest_known(links, known)
         repeat = earlier is not None and start == len(body.items)
         earlier = earlier or stored
@@ -139,7 +138,7 @@ class Conversations:
             before = replace(earlier.bound) if earlier else None
         steps, pending = follow(earlier.pending if earlier else Pending(), protocol.events(items))
         carried = known or stored
-        marked = _cache(body.history[body.skipped :])
+        marked = _cache(body.history[body.skipped :], protocol)
         cache = max(marked, carried.cache if carried else 0)
         memory = _Memory(links[-1], bound(before, new, setup, body.fields), pending, setup_hash)
 
@@ -151,7 +150,7 @@ class Conversations:
             steps = _all_steps(protocol, body, stored)
         request = Request(endpoint=endpoint, model=name, known_model=model, parsed=body, bound=memory.bound)
         request.steps, request.conversation, request.link = tuple(steps), conversation, memory.link
-        request.cache = _CACHES[max(cache, _cache(around))]
+        request.cache = _CACHES[max(cache, _cache(around, protocol))]
         return request
 
     def _parse(self, raw: bytes, protocol: Protocol, root: int) -> tuple[Body, _Start | None]:
@@ -159,7 +158,7 @@ class Conversations:
         key = protocol.history_field
         opening = find_opening(raw, key)
         if opening is None:
-            return parse_whole(raw, key), None
+            return parse_whole(raw, key, protocol.as_items), None
         with lock:
             bodies = self._bodies.newest_first()
         heads = (0, hash(raw[opening.start : opening.start + _HEAD_BYTES]))
@@ -175,7 +174,7 @@ class Conversations:
                 and not protocol.stored_history(body.fields)[0]
             ):
                 return body, known
-        return split(raw, opening) or parse_whole(raw, key), None
+        return split(raw, opening) or parse_whole(raw, key, protocol.as_items), None
 
     def _longest_known(self, links: list[int], known: _Start | None) -> tuple[_Memory | None, int]:
         with lock:
@@ -190,7 +189,10 @@ class Conversations:
             return None
         history = body.history_through(count)
         return _Start(
-            root, history, memory, max(_cache(history[body.skipped :]), known.cache if known else 0)
+            root,
+            history,
+            memory,
+            max(_cache(history[body.skipped :], memory.bound.setup.protocol), known.cache if known else 0),
         )
 
     def _keep(self, conversation: Conversation, starts: list[_Start | None], size_bytes: int) -> None:
@@ -218,7 +220,7 @@ class Conversations:
 
 def _read_alone(endpoint: Endpoint, raw: bytes) -> Request:
     """For a protocol whose requests have no history."""
-    body = parse_whole(raw, "")
+    body = parse_whole(raw, "", endpoint.protocol.as_items)
     name, model = _model(endpoint, body.fields)
     setup = Setup(endpoint.protocol, model, endpoint.protocol.estimate_settings(body.fields, model), {}, "")
     known = bound(None, InputEstimate(), setup, body.fields)
@@ -227,8 +229,8 @@ def _read_alone(endpoint: Endpoint, raw: bytes) -> Request:
 
 def _model(endpoint: Endpoint, fields: Json) -> tuple[str, Model]:
     """The name that decides what is served, and what is known of the model behind it."""
-    stated = as_text(fields.get("model"))
-    name = endpoint.model or stated
+    stated = "" if endpoint.model else endpoint.protocol.model_in(fields)
+    name = endpoint.model or endpoint.deployment or stated
     if not name:
         raise Unreadable("the request body names no model")
     if max(len(name), len(stated)) > MAX_MODEL_CHARS or not (name + stated).isprintable():
@@ -239,9 +241,10 @@ def _model(endpoint: Endpoint, fields: Json) -> tuple[str, Model]:
     return name, model_at(real, endpoint.row)
 
 
-def _cache(data: bytes | memoryview) -> int:
+def _cache(data: bytes | memoryview, protocol: Protocol) -> int:
     # Inside a JSON string every quote is escaped, so no prompt's text can match these.
-    return 2 if _LONG_LIFETIME.search(data) else 1 if _CACHE_MARKER.search(data) else 0
+    marker = rb'"%b"\s*:\s*\{' % protocol.cache_marker.encode()
+    return 2 if _LONG_LIFETIME.search(data) else 1 if re.search(marker, data) else 0
 
 
 def _root(endpoint: Endpoint, stored_id: str) -> tuple[int, _Memory | None]:

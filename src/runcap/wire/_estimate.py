@@ -4,6 +4,8 @@ No tokenizer makes more than one token of a byte, so text counts by its size. Ea
 and the kinds of content that are known to be safe, and whatever it does not list makes a request unbounded.
 """
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -101,6 +103,20 @@ class SafeFields:
             entries = (entry.partition("=") for entry in text.split())
             allowed = {name: values.split("|") if values else [] for name, _, values in entries}
             self.lists |= dict.fromkeys(holders.split("__"), {"type": []} | allowed)
+
+    def also_spelt(self, spell: Callable[[str], str]) -> Self:
+        """For an API that takes each name in a second spelling."""
+        for holder, allowed in list(self.lists.items()):
+            self.lists[holder] = self.lists[spell(holder)] = allowed | {
+                spell(k): v for k, v in allowed.items()
+            }
+        return self
+
+    def with_body(self, text: str) -> Self:
+        """A copy that allows more fields at the top level."""
+        wider = copy.copy(self)
+        wider.lists = self.lists | {"body": self.lists["body"] | {name: [] for name in text.split()}}
+        return wider
 
     def first_unknown(self, holder: str, value: object) -> str | None:
         """The path to a field in `value` that is not listed, if there is one."""

@@ -7,19 +7,21 @@ from runcap.wire._values import ProviderError
 
 MAX_MESSAGE_CHARS = 2_000
 
-_NO_MONEY = re.compile(r"spend_limit|usage_limit|credit_balance|insufficient_(quota|balance|credit)|billing")
+_NO_MONEY = re.compile(
+    r"spend_limit|usage_limit|credit_balance|insufficient_(quota|balance|credit)|billing|quotaexceeded"
+)
 _TOO_LONG = re.compile(
     r"context[_ ](length|window|size|limit)|(prompt|input) is too long"
     r"|too many (input )?tokens|input token count"
 )
 # An error inside a 200 has no status, so its words stand in for one. Any other is taken for a fault.
 _STATUSES = (
-    (re.compile(r"rate_limit|slow_down|too_many_requests|resource_exhausted"), 429),
+    (re.compile(r"rate_limit|slow_down|too_many_requests|resource_exhausted|throttling"), 429),
     (re.compile(r"server_error|api_error|overloaded|timeout"), 500),
     (
         re.compile(
             r"invalid|authentication|permission|not_found|too_large|context_length|policy|content_filter"
-            r"|unsupported|image|mismatch"
+            r"|unsupported|image|mismatch|validation|accessdenied|failed_precondition"
         ),
         400,
     ),
@@ -34,7 +36,10 @@ def failure(status: int, body: Json | None, text: str = "") -> ProviderError | N
     if succeeded and not found:
         return None
     error = as_dict(found) or body
-    names = (as_dict(error.get("details")).get("error_code"), error.get("code"), error.get("type"))
+    names = (
+        as_dict(error.get("details")).get("error_code"),
+        *map(error.get, ("code", "type", "__type", "status")),
+    )
     codes = [name for name in names if isinstance(name, str) and name]
     words = " ".join(codes).lower()
     message = as_text(error.get("message")) or as_text(found) or (dump_text(body) if body else text.strip())

@@ -1,8 +1,13 @@
 """Framing: how the bytes of a streamed reply are cut into events."""
 
+import base64
 import re
+import struct
+import zlib
 from abc import ABC, abstractmethod
 from typing import NamedTuple
+
+from runcap.wire._json import dump, parse_object
 
 END_MARK = b"[DONE]"
 """The data of a frame that only says that the stream is over."""
@@ -61,3 +66,83 @@ class EventStream(Framing):
             elif line.startswith(b"event:"):
                 name = line[6:].strip()
         return Frame(name, b"\n".join(data), end)
+
+
+class JsonArray(Framing):
+    """One JSON array of objects, which arrive one by one."""
+
+    _OUTSIDE = re.compile(rb'["{}]')
+    _INSIDE = re.compile(rb'"|\\.', re.DOTALL)
+
+    def __init__(self) -> None:
+        # How far the frame that is still arriving has been read, so that no byte is read twice.
+        self._scanned = self._depth = 0
+        self._in_string = False
+
+    def next_frame(self, buffer: bytearray, start: int, searched: int) -> Frame | None:
+        at = start + self._scanned
+        while found := (self._INSIDE if self._in_string else self._OUTSIDE).search(buffer, at):
+            at, mark = found.end(), found[0]
+            self._in_string ^= mark == b'"'
+            self._depth += (mark == b"{") - (mark == b"}")
+            if mark == b"}" and self._depth <= 0:
+                self._scanned = self._depth = 0
+                return Frame(b"", bytes(buffer[start:at]).lstrip(b"[, \t\r\n"), at)
+        # The last byte may be a backslash, whose meaning depends on the next.
+        self._scanned = max(at, len(buffer) - 1) - start
+        return None
+
+
+class EventsOrArray(Framing):
+    """Server-sent events or a JSON array, whichever the first byte shows. Clients do not always say."""
+
+    def __init__(self) -> None:
+        self._chosen: Framing | None = None
+
+    def next_frame(self, buffer: bytearray, start: int, searched: int) -> Frame | None:
+        if self._chosen is None and (first := buffer.lstrip()[:1]):
+            self._chosen = JsonArray() if first in b"[{" else EventStream()
+        return self._chosen.next_frame(buffer, start, searched) if self._chosen else None
+
+    def filler(self, buffer: bytes | bytearray, start: int) -> bytes:
+        return self._chosen.filler(buffer, start) if self._chosen else b""
+
+    def unfinished(self, rest: bytes) -> Frame | None:
+        return self._chosen.unfinished(rest) if self._chosen else None
+
+
+class AwsEventStream(Framing):
+    """AWS's binary frames. An event's data is an object with its type as the only key."""
+
+    _SMALLEST_BYTES = 16
+
+    def next_frame(self, buffer: bytearray, start: int, searched: int) -> Frame | None:
+        from botocore.eventstream import EventStreamBuffer  # type: ignore[import-untyped]
+
+        end = start + max(int.from_bytes(buffer[start : start + 4]), self._SMALLEST_BYTES)
+        if end > len(buffer):
+            return None
+        decoder = EventStreamBuffer()
+        decoder.add_data(bytes(buffer[start:end]))
+        try:
+            message = next(decoder)
+            headers, payload = message.headers, parse_object(message.payload) or {}
+            if headers.get(":event-type") == "chunk":  # it wraps one of the model's own events
+                return Frame(b"", base64.b64decode(payload["bytes"]), end)
+        except Exception:  # the caller's own decoder will report a damaged frame
+            return Frame(b"", b"", end)
+        if kind := headers.get(":exception-type") or headers.get(":error-code"):
+            return Frame(b"error", dump({"error": payload | {"type": str(kind)}}), end)
+        return Frame(b"", dump({str(headers.get(":event-type")): payload}), end)
+
+    @staticmethod
+    def exception(kind: str, payload: bytes) -> bytes:
+        """A frame that ends a stream with an error. botocore has no encoder."""
+        named = {":message-type": "exception", ":exception-type": kind, ":content-type": "application/json"}
+        headers = b"".join(
+            b"%c%b\7%b%b" % (len(key), key.encode(), len(value).to_bytes(2), value.encode())
+            for key, value in named.items()
+        )
+        prelude = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
+        frame = prelude + zlib.crc32(prelude).to_bytes(4) + headers + payload
+        return frame + zlib.crc32(frame).to_bytes(4)

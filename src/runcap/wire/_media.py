@@ -38,7 +38,7 @@ def document_tokens(data: str) -> int:
 def _decode(data: str) -> bytes:
     payload = data[data.find(",", 0, 200) + 1 :]
     try:
-        return base64.b64decode(payload[: len(payload) // 4 * 4])
+        return base64.b64decode(payload[: len(payload) // 4 * 4], altchars=b"-_")
     except ValueError:
         return b""
 

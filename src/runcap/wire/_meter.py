@@ -139,7 +139,7 @@ class Meter:
             for call in reply.tool_calls
         )
         usage = reply.usage if stream.usage_is_final else None
-        reply = replace(reply, whole=stream.ended, usage=usage, tool_calls=calls)
+        reply = replace(reply, whole=stream.ended or stream.complete, usage=usage, tool_calls=calls)
         return self._judged(reply, self._error or reply.error or failure(self.status, reply.body))
 
     def _read_body(self) -> Reply:

@@ -10,6 +10,9 @@ DEFAULT_IMAGE_MODEL = "gpt-image-2.6-sunburst"
 
 _OPENAI = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt-|codex-|computer-use|o\d+(-|:|$))")
 _ANTHROPIC_OR_GOOGLE = re.compile(r"(^|[./])(claude|gemini)")
+_MAKES_IMAGES = re.compile(r"gemini.*(image|banana|omni)")
+_CLOUD_PREFIX = re.compile(r"^(arn:.*/)?([a-z-]+\.){1,2}(?=[a-z])")
+"""Bedrock puts a region and a maker before a model's own name."""
 _SEARCHES = re.compile(r"-search-(preview|api)|deep-research|:online$|(^|/)(compound|sonar)(-|$)")
 _PICKED_BY_ROUTER = re.compile(r"(^|/)(auto|model-router)$")
 
@@ -24,11 +27,19 @@ _SMALL = (
     (r"gpt-3\.?5-turbo-(0301|0613)", 4_096, 4_096),
     (r"gpt-3\.?5-turbo-16k", 16_385, 16_385),
     (r"gpt-3\.?5", 4_096, 16_385),
-    (r"gpt-4-(turbo|vision|\d{4}-)|gpt-4o-2024-05-13|claude-(2|3-(haiku|sonnet|opus))", 4_096, None),
+    (
+        r"gpt-4-(turbo|vision|\d{4}-)|gpt-4o-2024-05-13|claude-(v?2|instant|3-(haiku|sonnet|opus))",
+        4_096,
+        None,
+    ),
     (r"computer-use-preview", 1_024, None),
     (r"command-r", 4_000, None),
     (r"command-a", 8_000, None),
     (r"llama3-\d+b-8192|gemma-?2", 8_192, 8_192),
+    (r"nova-(micro|lite|pro)-", 10_000, None),
+    (r"jamba-|titan-text-lite|mixtral-8x7b-instruct-v0:", 4_096, None),
+    (r"llama3-(8|70)b-instruct", 2_048, None),
+    (r"llama(3-\d|4)-\w+(-\w+)?-instruct-v|titan-text-express", 8_192, None),
     (r"claude-3[-.]5|deepseek-chat|gemini-(1\.5|2\.0)|llama-4-", 8_192, None),
 )
 
@@ -47,7 +58,7 @@ class Model(NamedTuple):
 
 @lru_cache(maxsize=256)
 def model_at(name: str, host: Host) -> Model:
-    name = name.lower()
+    name = _CLOUD_PREFIX.sub("", name.lower())
     image_tokens = None
     if "claude" in name:
         image_tokens = _CLAUDE_IMAGE_TOKENS
@@ -61,6 +72,10 @@ def model_at(name: str, host: Host) -> Model:
 def is_openai(model: str) -> bool:
     """Whether this is one of the families that only OpenAI and its resellers serve."""
     return bool(_OPENAI.match(model.lower()))
+
+
+def makes_images(model: str) -> bool:
+    return bool(_MAKES_IMAGES.search(model))
 
 
 def searches_by_itself(model: str) -> bool:

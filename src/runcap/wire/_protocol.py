@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from runcap._money import MAX_USD
 from runcap.wire._estimate import InputEstimate, SafeFields
 from runcap.wire._framing import EventStream, Framing
-from runcap.wire._json import Json, as_count, as_dict, dump
+from runcap.wire._json import Json, as_count, as_dict, as_text, dump
 from runcap.wire._models import Model, searches_by_itself
 from runcap.wire._steps import Event, Pending, follow
 from runcap.wire._values import BodyForm, CountCall, Reply, ToolStep, Turn
@@ -57,6 +57,8 @@ class Stream(ABC):
         self.output = Deltas()
         self.ended = False
         """The terminal event has come."""
+        self.complete = False
+        """Nothing more is due, in a stream that has no terminal event."""
         self.finishing = False
         """The caller could take the reply for finished, so later events wait until the call is settled."""
         self.usage_is_final = False
@@ -84,11 +86,18 @@ class Protocol(ABC):
     name: ClassVar[str]
     """Stored with each call. It starts with the maker's name."""
     paths: ClassVar[re.Pattern[str]]
-    """Searched for in a decoded path. A group named `model` takes the place of the body's model."""
+    """Searched for in a decoded path. A group named `model` or `deployment` outranks the body's model."""
+    read_headers: ClassVar[tuple[str, ...]] = ()
+    """The request headers that can change the bill."""
     history_field: ClassVar[str] = "messages"
+    """Empty if its requests have no history."""
+    cache_marker: ClassVar[str] = "cache_control"
+    """The field that asks for caching, which clients move along a history."""
     cap_fields: ClassVar[tuple[str, ...]] = ()
     """Where a request can give its output cap. A dot leads into an object."""
     safe_fields: ClassVar[SafeFields]
+    always_strict: ClassVar[bool] = False
+    """Whether only its maker serves it, so that an unknown field is unbounded whatever the model."""
     neutral_fields: ClassVar[frozenset[str]] = frozenset()
     """Fields that put nothing in the prompt."""
     additive_fields: ClassVar[frozenset[str]] = frozenset()
@@ -103,16 +112,22 @@ class Protocol(ABC):
 
     # Requests
 
-    def recognises(self, body: Json) -> bool:
+    def recognises(self, body: Json, model: str) -> bool:
         """Whether a body at one of these paths is really a request for a model."""
         return self.history_field in body
+
+    def model_in(self, fields: Json) -> str:
+        return as_text(fields.get("model"))
+
+    def as_items(self, history: object) -> list[Any]:
+        """A history that is not given as a list."""
+        return [{"role": "user", "content": history}]
 
     @abstractmethod
     def read_options(self, request: "Request") -> None:
         """Set the request's attributes that its fields decide, such as `stream` and `tier`."""
 
-    @abstractmethod
-    def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
+    def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:  # noqa: B027
         """Add what history items cost beyond their bytes."""
 
     @abstractmethod
@@ -129,7 +144,7 @@ class Protocol(ABC):
         estimate = InputEstimate(len(dump(fields)))
         self._add_unknown_field(estimate, fields, model)
         for key, value in fields.items():
-            if key in _COSTLY_FIELDS and value:
+            if key in _COSTLY_FIELDS and value and key not in self.safe_fields.lists["body"]:
                 estimate.unbounded = _COSTLY_FIELDS[key]
             elif "search" in key.split("_") and value is not None and value is not False:
                 estimate.unbounded, estimate.searches = f"it lets the provider search ({key:.40})", 1
@@ -139,7 +154,7 @@ class Protocol(ABC):
         return estimate
 
     def _add_unknown_field(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
-        if model.strict and (path := self.safe_fields.first_unknown("body", fields)):
+        if (model.strict or self.always_strict) and (path := self.safe_fields.first_unknown("body", fields)):
             estimate.unbounded = f"it has a field whose cost is not known ({path!a:.80})"
 
     def stored_history(self, fields: Json) -> tuple[str, bool]:
@@ -170,6 +185,10 @@ class Protocol(ABC):
         """Another form to try, if this complaint about a bad request may be due to runcap's changes."""
         return None
 
+    def limit_searches(self, request: "Request", count: int) -> Json | None:
+        """The fields that let the provider search at most this often. None if there is no way to say so."""
+        return None
+
     def count_call(self, request: "Request") -> CountCall | None:
         return None
 
@@ -178,9 +197,9 @@ class Protocol(ABC):
 
     # Histories
 
-    @abstractmethod
     def events(self, items: Sequence[Any]) -> Iterator[Event]:
         """What happened in these history items."""
+        return iter(())
 
     def steps(self, history: Sequence[Json]) -> list[ToolStep | Turn]:
         return follow(Pending(), self.events(history))[0]
@@ -190,7 +209,7 @@ class Protocol(ABC):
     def framing(self, content_type: str, request: "Request") -> Framing | None:
         """How a successful reply is cut into events. None if it is one JSON body."""
         streams = "event-stream" in content_type or (request.stream and "json" not in content_type)
-        return EventStream() if streams else None
+        return EventStream() if streams and request.generates else None
 
     @abstractmethod
     def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:

@@ -1,5 +1,6 @@
 """A metered request, and the few changes that are ever made to one."""
 
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,13 @@ from runcap.wire._json import dump_text, parse_object, value_at, with_value
 from runcap.wire._models import Model, output_limits
 from runcap.wire._protocol import Protocol
 from runcap.wire._values import USUAL_FORM, BodyForm, CountCall, Reply, ToolStep, Turn
+
+# The ways in which providers say that an output cap is above the model's maximum.
+_LARGEST_CAP = re.compile(
+    r"(?is)max\w*[ _]?\w*tokens.{0,200}?"
+    r"(?:limit of|at most|less than or equal to|\d >|is \[1,|\(inclusive\) to)"
+    r" `?([1-9]\d{2,6})(?: \(exclusive)?"
+)
 
 
 class Endpoint(NamedTuple):
@@ -28,11 +36,15 @@ class Endpoint(NamedTuple):
     region: str | None = None
     """The region in the host's name."""
     model: str | None = None
-    """The model or deployment in the path."""
+    """The model in the path."""
+    deployment: str | None = None
+    """The customer's own name for a model, in the path."""
     credential: str = ""
     """A hash that tells accounts apart. The key itself is never kept."""
     signed: bool = False
     """Whether a signature covers the body, so that a changed body must be signed again."""
+    headers: Mapping[str, str] = {}
+    """Only those that the protocol reads."""
     prices: Mapping[str, Price] = {}
     """The user's prices, of which `like` says what model a name stands for."""
 
@@ -64,6 +76,9 @@ class Request:
     cache: Literal["short", "long"] | None = None
     """The longest cache lifetime that it asks for."""
 
+    search_limit: int | None = None
+    """The gate may set this, from 1 up to `max_searches`, and then quote again."""
+
     # These are set by `refresh`.
     input_tokens: int = 0
     """An upper bound on what the body shows, the memory knows or the host has counted."""
@@ -83,6 +98,8 @@ class Request:
     """The service tier or speed that it asks for, unless the account's own setting decides."""
     region: str | None = None
     audio_output: bool = False
+    image_output: bool = False
+    unbounded_by_headers: str | None = None
     uncapped_tokens: int = 0
     """Output that is billed on top of what the cap limits."""
     generates: bool = True
@@ -110,6 +127,12 @@ class Request:
         return self.bound.last_output_tokens
 
     @property
+    def max_searches(self) -> int:
+        """The searches that it allows, if `search_limit` can lower them, and else 0."""
+        allowed = self.bound.estimate.searches
+        return allowed if allowed and self.protocol.limit_searches(self, allowed) else 0
+
+    @property
     def caps(self) -> dict[str, int | None]:
         """The cap in each field that the caller used. None stands for no limit."""
         values = {key: value_at(self.parsed.fields, key) for key in self.protocol.cap_fields}
@@ -135,7 +158,7 @@ class Request:
     def refresh(self) -> None:
         """Derive the input tokens and `unbounded` from the bound."""
         self.input_tokens = self.bound.tokens_with_margin
-        self.unbounded = self.bound.estimate.unbounded or self.bound.doubt
+        self.unbounded = self.bound.estimate.unbounded or self.unbounded_by_headers or self.bound.doubt
         if self.generates and not self.takes_output_cap:
             self.unbounded = "it takes no output cap"
         elif self.protocol.compacts(self):
@@ -157,7 +180,9 @@ class Request:
     def body(self, output_cap: int | None, form: BodyForm = USUAL_FORM) -> bytes:
         """The bytes to send. A cap is never raised or dropped, and None leaves its fields as they are."""
         fields = self.parsed.fields | self.protocol.additions(self, form)
-        if output_cap is not None and (cap := self._cap_to_send(output_cap)) is not None:
+        if self.search_limit:
+            fields |= self.protocol.limit_searches(self, self.search_limit) or {}
+        if output_cap is not None and (cap := self._cap_to_send(output_cap, form)) is not None:
             asked = self.caps
             for key, stays in self.protocol.cap_fields_to_set(self, form).items():
                 lowest = min(cap, asked.get(key) or cap)
@@ -168,12 +193,17 @@ class Request:
         """Another form to send, if this rejection may be due to what runcap changed in the body."""
         if status not in (400, 422) or reply.error is None or reply.error.too_long:
             return None
-        other = self.protocol.form_after(self, f"{reply.error.message} {dump_text(reply.body)}", form)
+        complaint = f"{reply.error.message} {dump_text(reply.body)}"
+        if not self.caps and (found := _LARGEST_CAP.search(complaint)):
+            other: BodyForm | None = form._replace(largest_cap=int(found[1]) - ("(exclusive" in found[0]))
+        else:
+            other = self.protocol.form_after(self, complaint, form)
         return other if other and self.body(cap, other) != self.body(cap, form) else None
 
-    def _cap_to_send(self, cap: int) -> int | None:
+    def _cap_to_send(self, cap: int, form: BodyForm) -> int | None:
         cap, asked = max(cap, self.min_output_cap), self.output_cap
         largest, window = output_limits(self.known_model.name)
+        largest = form.largest_cap or largest
         if not self.takes_output_cap:
             return None
         if self.caps or largest is None or cap < largest:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import unquote
 
-from runcap._hosts import HOSTS, UNLISTED, Host, listed_host
+from runcap._hosts import HOSTS, Host, listed_host
 from runcap._settings import Settings
-from runcap.wire._json import as_text, parse_object
+from runcap.wire._json import parse_object
 from runcap.wire._protocol import Protocol
 from runcap.wire._request import Endpoint
 from runcap.wire._values import Unmetered
@@ -17,8 +17,9 @@ from runcap.wire.protocols import PROTOCOLS
 _READ_ONLY = ("GET", "HEAD", "DELETE", "OPTIONS")
 _ENDS_WORK = re.compile(r"[/:](cancel|archive|pause|stop|hangup|reject)$")
 _FREE = re.compile(
-    r"/(count_tokens|input_tokens|moderations|oauth2?(/v[\d.]+)?/token|models|chat/completions/[^/]+"
+    r"/(count[_-]tokens(:rawPredict)?|input_tokens|moderations|oauth2?(/v[\d.]+)?/token|models|chat/completions/[^/]+"
     r"|files|uploads(/[^/]+/(parts|complete))?|conversations(/conv_[^/]+(/items)?)?)$"
+    r"|:(countTokens|computeTokens|fetchPredictOperation)$"
     r"|(^|/v1)/(organizations?|projects/[^/]+/(groups|roles|users)|compliance|user_profiles|webhook_endpoints"
     r"|vaults|tunnels|memory_stores|skills|fine_tuning/checkpoints)(/|$)"
 )
@@ -39,9 +40,13 @@ _NAMES = {
     "threads": "assistants",
     "completions": "completions",
     "complete": "completions",
+    "guardrail": "guardrails",
+    "guardrail-checks": "guardrails",
 }
-_RESOURCE = re.compile(r".*/v\d\w*/([a-zA-Z_-]+)(?:/|$)|.*/([a-zA-Z_-]+)(?:/|$)")
-"""The part after the API's version or, failing that, the last part that is no id."""
+_RESOURCE = re.compile(
+    r".*:([a-zA-Z]+)$|.*/(?:v\d\w*|locations/[^/]+)/([a-zA-Z_-]+)(?:/|$)|.*/([a-zA-Z_-]+)(?:/|$)"
+)
+"""A path's verb, or else the part after its version or location, or else the last part that is no id."""
 _KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project")
 _SIGNATURE = re.compile(r"AWS4-\S+ Credential=([^/]*)")
 
@@ -53,17 +58,28 @@ def route(
     if method.upper() in _READ_ONLY:
         return None
     path = path.partition("?")[0].rstrip("/")
-    found = _match(path)
+    row, region = find_host(host, port, settings)
+    found = _match(path, row.paid_paths)
     if not isinstance(found, tuple):
         return found
-    host, authorization = host.lower(), headers.get("authorization", "")
+    protocol, named = found
+    authorization = headers.get("authorization", "")
     # A signature differs with each request, so only the id of its key tells the account.
     signature = _SIGNATURE.match(authorization)
     keys = [signature[1] if signature else authorization, *map(headers.get, _KEY_HEADERS)]
-    credential = hashlib.blake2b(ascii(keys).encode(), digest_size=16).hexdigest()
-    row, region = find_host(host, port, settings)
     return Endpoint(
-        found[0], host, port, path, row, region, found[1], credential, bool(signature), settings.prices
+        protocol,
+        host.lower(),
+        port,
+        path,
+        row,
+        region,
+        named.get("model"),
+        named.get("deployment"),
+        credential=hashlib.blake2b(ascii(keys).encode(), digest_size=16).hexdigest(),
+        signed=bool(signature),
+        headers={name: headers[name] for name in protocol.read_headers if name in headers},
+        prices=settings.prices,
     )
 
 
@@ -89,30 +105,33 @@ def is_for_model(
     if not may_be_for_model(method, host, port, path, settings):
         return False
     found = _protocol_at(path)
-    if found is None or find_host(host, port, settings)[0] is not UNLISTED:
+    if found is None or not find_host(host, port, settings)[0].is_shared:
         return True
-    fields = parse_object(body) or {}
-    return bool(found[1] or as_text(fields.get("model"))) and found[0].recognises(fields)
+    (protocol, named), fields = found, parse_object(body) or {}
+    model = named.get("model") or named.get("deployment") or protocol.model_in(fields)
+    return bool(model) and protocol.recognises(fields, model)
 
 
-def _protocol_at(path: str) -> tuple[Protocol, str | None] | None:
-    """The protocol of a path, and the model in it. Only the path's end counts, so it may have any prefix."""
+def _protocol_at(path: str) -> tuple[Protocol, dict[str, str]] | None:
+    """The protocol of a path, and the names in it. Only the path's end counts, so it may have any prefix."""
     path = unquote(path.partition("?")[0].rstrip("/"))
     for protocol in PROTOCOLS.values():
         if found := protocol.paths.search(path):
-            return protocol, found.groupdict().get("model")
+            return protocol, found.groupdict()
     return None
 
 
 @lru_cache(maxsize=256)
-def _match(path: str) -> tuple[Protocol, str | None] | Unmetered | None:
+def _match(path: str, paid_paths: str | None) -> tuple[Protocol, dict[str, str]] | Unmetered | None:
     if found := _protocol_at(path):
         return found
-    path = unquote(path)
-    parts = path.split("/")
+    plain = unquote(path)
+    parts = plain.split("/")
     # A file added to a vector store is paid for by the day, unlike a plain upload.
-    if _ENDS_WORK.search(path) or (_FREE.search(path) and "vector_stores" not in parts):
+    is_paid = "vector_stores" in parts or (paid_paths and re.search(paid_paths, plain))
+    if _ENDS_WORK.search(plain) or (_FREE.search(plain) and not is_paid):
         return None
-    resource = _RESOURCE.match(path)
-    name = (resource[1] or resource[2]).replace("_", "-")[:40] if resource else "other"
-    return Unmetered(next((_NAMES[part] for part in parts if part in _NAMES), name), path or "/")
+    resource = _RESOURCE.match(plain)
+    word = resource[resource.lastindex or 0][:40] if resource else "other"
+    name = re.sub("_|(?<=[a-z])(?=[A-Z])", "-", word).lower()
+    return Unmetered(next((_NAMES[part] for part in parts if part in _NAMES), name), plain or "/")

@@ -23,6 +23,8 @@ class BodyForm(NamedTuple):
 
     asks_for_usage: bool = True
     other_cap_field: bool = False
+    largest_cap: int | None = None
+    """The model's own maximum, as a rejection gave it. It lowers only a cap that runcap adds."""
 
 
 USUAL_FORM = BodyForm()
@@ -107,6 +109,7 @@ class Tokens:
     """Cache writes by lifetime, as far as the reply splits them."""
     audio_input_tokens: int = 0
     audio_output_tokens: int = 0
+    image_output_tokens: int = 0
     model: str | None = None
     """Named only by an iteration, which may have run on another model than the reply."""
 

@@ -2,10 +2,26 @@
 
 from runcap.wire._protocol import Protocol
 from runcap.wire.protocols._chat import CHAT, chat_cap_field
+from runcap.wire.protocols._cloud_messages import BEDROCK_MESSAGES, VERTEX_MESSAGES
 from runcap.wire.protocols._embeddings import EMBEDDINGS
+from runcap.wire.protocols._gemini import GEMINI, GEMINI_EMBEDDINGS
+from runcap.wire.protocols._interactions import INTERACTIONS
 from runcap.wire.protocols._messages import MESSAGES
 from runcap.wire.protocols._responses import RESPONSES
 
-PROTOCOLS: dict[str, Protocol] = {one.name: one for one in (CHAT, RESPONSES, EMBEDDINGS, MESSAGES)}
+PROTOCOLS: dict[str, Protocol] = {
+    one.name: one
+    for one in (
+        CHAT,
+        RESPONSES,
+        EMBEDDINGS,
+        MESSAGES,
+        VERTEX_MESSAGES,
+        BEDROCK_MESSAGES,
+        GEMINI,
+        GEMINI_EMBEDDINGS,
+        INTERACTIONS,
+    )
+}
 
-__all__ = ["CHAT", "MESSAGES", "PROTOCOLS", "RESPONSES", "chat_cap_field"]
+__all__ = ["CHAT", "GEMINI", "MESSAGES", "PROTOCOLS", "RESPONSES", "chat_cap_field"]

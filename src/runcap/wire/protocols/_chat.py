@@ -67,7 +67,7 @@ _PIECEWISE = frozenset(
 
 class Chat(Protocol):
     name = "openai-chat"
-    paths = re.compile(r"(/deployments/(?P<model>[^/]+))?/chat/completions$")
+    paths = re.compile(r"(/deployments/(?P<deployment>[^/]+))?/chat/completions$")
     cap_fields = (_NEW_CAP, _OLD_CAP)
     safe_fields = _SAFE
     neutral_fields = names(

@@ -1,15 +1,13 @@
 """OpenAI's Embeddings API, and the servers that copy it."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from runcap.wire._estimate import InputEstimate, SafeFields
-from runcap.wire._json import Json, as_dicts, count_at
+from runcap.wire._json import Json, count_at
 from runcap.wire._models import Model
 from runcap.wire._protocol import Protocol
 from runcap.wire._request import Request
-from runcap.wire._steps import Event
 from runcap.wire._values import Ending, Reply, Usage
 from runcap.wire.protocols._chat import CHAT
 
@@ -19,29 +17,20 @@ _WRAPPING_TOKENS = 8
 
 class Embeddings(Protocol):
     name = "openai-embeddings"
-    paths = re.compile(r"(/deployments/(?P<model>[^/]+))?/embeddings$")
+    paths = re.compile(r"(/deployments/(?P<deployment>[^/]+))?/embeddings$")
     history_field = ""
     safe_fields = SafeFields(body="model input dimensions encoding_format user")
 
-    def recognises(self, body: Json) -> bool:
+    def recognises(self, body: Json, model: str) -> bool:
         return "input" in body
 
     def read_options(self, request: Request) -> None:
         request.generates = request.takes_output_cap = False
 
-    def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
-        CHAT.add_items(estimate, as_dicts(items), model)
-
     def add_settings(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
         inputs = fields.get("input")
         estimate.tokens += _WRAPPING_TOKENS * (len(inputs) if isinstance(inputs, list) else 1)
-        self.add_items(estimate, inputs, model)
-
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
-        return iter(())
-
-    def framing(self, content_type: str, request: Request) -> None:
-        return None
+        CHAT.add_items(estimate, inputs, model)
 
     def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:
         tokens = count_at(body, "usage", "prompt_tokens") or count_at(body, "usage", "total_tokens")

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from runcap._hosts import UNLISTED
 from runcap._text import parse_arguments
 from runcap.wire._estimate import DEFAULT_SEARCHES, HIDDEN_PROMPT_TOKENS, InputEstimate, SafeFields
-from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text, listed
 from runcap.wire._models import Model
 from runcap.wire._protocol import Protocol, Stream, names, reported_usd
 from runcap.wire._request import Request
@@ -19,7 +19,7 @@ _SAFE = SafeFields(
     body="""model messages system max_tokens stream stop_sequences temperature top_p top_k tools tool_choice
         thinking output_config output_format cache_control metadata diagnostics service_tier speed
         inference_geo context_management thread resumption server_timeout_minutes billing_policy
-        fallback_credit_token""",
+        fallback_credit_token anthropic_version anthropic_beta""",
     messages="role content clear_at output_config",
     system__content__tool_references__tool_changes="""text citations cache_control source title context
         transformations thinking signature data id name input caller toolset_name tool_use_id content
@@ -48,7 +48,7 @@ _SAFE = SafeFields(
     thread__diagnostics="previous_message_id",
     resumption="",
 )
-_COUNTED = names(
+COUNTED_FIELDS = names(
     """model messages system tools tool_choice thinking output_config output_format cache_control speed
     context_management"""
 )
@@ -92,7 +92,7 @@ class Messages(Protocol):
     name = "anthropic-messages"
     # The Assistants API has messages too, in its threads.
     paths = re.compile(r"^(?!.*/threads/[^/]+/messages$).*/messages$")
-    cap_fields = ("max_tokens",)
+    cap_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
     safe_fields = _SAFE
     neutral_fields = names(
         """max_tokens stream cache_control metadata service_tier temperature top_p top_k stop_sequences
@@ -111,7 +111,7 @@ class Messages(Protocol):
         request.lowest_cap = count_at(fields, "thinking", "budget_tokens") + 1
 
     def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
-        for block in as_dicts(items if isinstance(items, list) else [items]):
+        for block in listed(items):
             kind, source = as_text(block.get("type")), as_dict(block.get("source"))
             if kind == "search_result" or source.get("type") in ("text", "content"):
                 estimate.tokens += HIDDEN_PROMPT_TOKENS
@@ -151,6 +151,14 @@ class Messages(Protocol):
             if not as_text(edit.get("type")).startswith("clear_")
         )
 
+    def limit_searches(self, request: Request, count: int) -> Json | None:
+        tools = as_dicts(request.parsed.fields.get("tools"))
+        searching = [tool for tool in tools if as_text(tool.get("type")).startswith("web_search")]
+        # Thinking in the history is tied to the tools as they were, and a change to them is rejected.
+        if len(searching) != 1 or b'"signature"' in request.parsed.raw:
+            return None
+        return {"tools": [tool | {"max_uses": count} if tool is searching[0] else tool for tool in tools]}
+
     def cap_in(self, value: object) -> int | None:
         """Zero is a real cap, which only warms the cache."""
         return as_count(value)
@@ -159,7 +167,7 @@ class Messages(Protocol):
         # The counting endpoint takes neither a thread nor a file id.
         if self.stored_history(request.parsed.fields)[0] or request.bound.estimate.has_file_ids:
             return None
-        return CountCall(f"{request.endpoint.path}/count_tokens", request.parsed.only(_COUNTED))
+        return CountCall(f"{request.endpoint.path}/count_tokens", request.parsed.only(COUNTED_FIELDS))
 
     def read_count(self, body: Json) -> int:
         """History that the server would clear this time may be read the next."""
@@ -193,7 +201,7 @@ class Messages(Protocol):
         return Reply(whole, _usage(body), reason or None, ending, None, _text(blocks), calls, body)
 
     def stream(self, request: Request, form: BodyForm) -> Stream:
-        return _Stream()
+        return MessagesStream()
 
     def error(self, message: str, code: str, status: int, is_stop: bool) -> Json:
         # Claude Code sends an "invalid" request again and again, each time with fewer options.
@@ -280,7 +288,7 @@ def _usage(body: Json) -> Usage | None:
     )
 
 
-class _Stream(Stream):
+class MessagesStream(Stream):
     def __init__(self) -> None:
         super().__init__()
         self._message: Json = {}

@@ -7,7 +7,7 @@ from typing import Any
 from runcap._hosts import UNLISTED
 from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
 from runcap.wire._failures import failure
-from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump, dump_text
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump, dump_text, listed
 from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._models import DEFAULT_IMAGE_MODEL, Model
 from runcap.wire._protocol import Protocol, Stream, names, reported_usd
@@ -92,7 +92,7 @@ _GENERATED = ("text.delta", "arguments.delta", "input.delta", "refusal.delta", "
 
 class Responses(Protocol):
     name = "openai-responses"
-    paths = re.compile(r"(/deployments/(?P<model>[^/]+))?/responses(/compact)?$")
+    paths = re.compile(r"(/deployments/(?P<deployment>[^/]+))?/responses(/compact)?$")
     history_field = "input"
     cap_fields = ("max_output_tokens",)
     safe_fields = _SAFE
@@ -104,7 +104,7 @@ class Responses(Protocol):
     additive_fields = names("instructions tools text")
     caches_unasked = True
 
-    def recognises(self, body: Json) -> bool:
+    def recognises(self, body: Json, model: str) -> bool:
         return bool(body.keys() & {"input", "prompt", "previous_response_id", "conversation"})
 
     def read_options(self, request: Request) -> None:
@@ -117,7 +117,7 @@ class Responses(Protocol):
         request.lowest_cap = max(count_at(fields, "reasoning", "max_tokens") + 1, _LOWEST_CAP)
 
     def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
-        for item in as_dicts(items if isinstance(items, list) else [items]):
+        for item in listed(items):
             kind = as_text(item.get("type"))
             if kind in _MEDIA:
                 data = next(filter(None, map(item.get, _MEDIA_FIELDS)), as_dict(item.get(kind)).get("data"))
@@ -153,6 +153,10 @@ class Responses(Protocol):
         tokens = request.input_tokens + (request.output_cap or _LARGEST_OUTPUT_TOKENS)
         rules = as_dicts(request.parsed.fields.get("context_management"))
         return any(tokens >= count_at(rule, "compact_threshold") for rule in rules)
+
+    def limit_searches(self, request: Request, count: int) -> Json:
+        """This limits all of the provider's own tools together."""
+        return {"max_tool_calls": min(count, count_at(request.parsed.fields, "max_tool_calls") or count)}
 
     def count_call(self, request: Request) -> CountCall:
         return CountCall(f"{request.endpoint.path}/input_tokens", request.parsed.only(_COUNTED))
