@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runcap.loops import Strict, ToolRequest, detector
-from runcap.reports import Recording, judge, read_recordings
+from runcap.replay import Recording, judge, read_recordings
 
 LONG_STEPS = 20
 FEWEST_CAPPED_RUNS = 10

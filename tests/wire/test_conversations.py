@@ -144,7 +144,7 @@ def test_the_tool_runners_thread_is_bounded(provider, reads):
         messages.tool_runner(model=CLAUDE, max_tokens=1000, messages=BRIEF, tools=[read]).until_done()
     assert provider.requests[-1].body["thread"]["type"] == "continue"
     assert run.usd == provider.bill and all(call.bounded and call.usd <= call.held_usd for call in run.calls)
-    assert [len(read.steps) for read in reads] == [0, 1, 1, 1]
+    assert [len(read.steps) for read in reads] == [1, 1, 1, 1]
 
 
 def random_item(rng):

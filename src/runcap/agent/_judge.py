@@ -57,6 +57,6 @@ def idle_talk(policy: Policy, writer: Writer, history: Sequence[Json]) -> str | 
     talk, evidence = detector(policy), None
     for turn in reversed(list(takewhile(lambda step: isinstance(step, Turn), reversed(steps)))):
         assert isinstance(turn, Turn)
-        verdict = talk.turn(turn.said, turn.heard)
+        verdict = talk.news(turn.heard) if turn.said is None else talk.turn(turn.said, turn.heard)
         evidence = verdict.evidence if verdict.action == "stop" else None
     return evidence

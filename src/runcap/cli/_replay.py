@@ -12,14 +12,16 @@ from runcap._text import printable
 from runcap.cli._options import Json
 from runcap.cli._output import print_json
 from runcap.loops import Policy, Strict
-from runcap.reports import Recording, judge, read_recordings, stored_recording
+from runcap.replay import Recording, judge, read_recordings, stored_recording
 from runcap.store import open_store
 
 
 def replay(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="FILE...", help="JSON Lines files, gzipped or not, or ids of stored runs."),
+        typer.Argument(
+            metavar="FILE...", help="Claude Code, Codex or ATIF logs, folders of them, or stored runs' ids."
+        ),
     ],
     strict: Annotated[
         bool, typer.Option("--strict", help="Count identical calls, in place of the default policy.")
@@ -32,7 +34,7 @@ def replay(
         typer.Option(help="Implies --strict: the repeat that stops. --block-at plus 1 unless set."),
     ] = None,
     polling: Annotated[
-        list[str] | None, typer.Option(metavar="TOOL", help="A tool declared polling=True. May be repeated.")
+        list[str] | None, typer.Option(metavar="TOOL", help="A tool that is used to wait. May be repeated.")
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -21,6 +21,9 @@ def loop_evidence(policy: Policy, request: Request) -> str | None:
     now = None if is_new else time.time()
     for step in request.steps:
         if isinstance(step, Turn):
+            if step.said is None:
+                evidence = None if watcher.news(step.heard).is_fresh_start else evidence
+                continue
             verdicts = [watcher.turn(step.said, step.heard, now)]
         else:
             call = ToolRequest(step.tool, step.args, now)

@@ -15,7 +15,7 @@ def detector(policy: Policy, *, can_block: bool = True) -> Detector:
     policy = check_policy(policy)
     if isinstance(policy, Strict):
         return _StrictDetector(policy, can_block)
-    return ProgressDetector(can_block) if policy == "progress" else Detector()
+    return Detector() if policy == "off" else ProgressDetector(can_block)
 
 
 class _StrictDetector(Detector):

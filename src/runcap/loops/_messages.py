@@ -44,6 +44,19 @@ def without_notices(text: str) -> str:
     return _NOTICE.sub("", text).strip()
 
 
+def instruction_in(text: str) -> str:
+    """A digest of what the user said in this message. Empty if it holds only a harness's notices."""
+    text = without_notices(text)
+    return text and _digest_of(text).hex()
+
+
+def _digest_of(message: str) -> bytes:
+    text = message.casefold()
+    if len(text) <= SAMPLE_CHARS:
+        text = _COUNTER.sub("#", IDS_AND_TIMES.sub("#", text))
+    return digest(" ".join(text.split()))
+
+
 class RecentMessages:
     def __init__(self) -> None:
         self._recent: deque[tuple[_MessageWords, _MessageWords]] = deque(maxlen=RECENT_TURNS)
@@ -51,11 +64,8 @@ class RecentMessages:
 
     def is_news(self, heard: str) -> bool:
         """Take in a message from the user's side, and say whether it differs from all the recent ones."""
-        text = heard.casefold()
-        if len(text) <= SAMPLE_CHARS:
-            text = _COUNTER.sub("#", IDS_AND_TIMES.sub("#", text))
-        key = digest(" ".join(text.split()))
-        if not text or key in self._from_user:
+        key = _digest_of(heard)
+        if not heard or key in self._from_user:
             return False
         self._from_user.append(key)
         return True

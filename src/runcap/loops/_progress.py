@@ -101,7 +101,8 @@ class ProgressDetector(Detector):
         if waits and step.result.is_blank and step.kind is Novelty.NEW and not request.waits:
             step.kind = Novelty.NEUTRAL  # Sleeping for another length of time is not work.
         # The time that passes excuses asking the same thing again. It does not excuse guess after guess.
-        repeats = None if step.kind is Novelty.REFUSED else step.repeats
+        is_guess = step.kind is Novelty.REFUSED and history.last_of(call) is None
+        repeats = None if is_guess else step.repeats
         if step.repeats is not None and self._is_poll(request, step, repeats):
             verdict = _count_poll(step)
         elif (verdict := self._judge(step)).action == "block":

@@ -33,12 +33,19 @@ class Strict:
             )
 
 
-Policy: TypeAlias = Literal["progress", "off"] | Strict
+@dataclass(frozen=True)
+class Progress:
+    """The default policy, with the tools that were named with `--polling`."""
+
+    polling: frozenset[str]
+
+
+Policy: TypeAlias = Literal["progress", "off"] | Strict | Progress
 
 
 def check_policy(value: object) -> Policy:
     """The value of a `loops=` argument, or an error that names the choices."""
-    if isinstance(value, Strict):
+    if isinstance(value, Strict | Progress):
         return value
     if value == "progress":
         return "progress"

@@ -3,7 +3,6 @@
 from runcap.reports._advice import Advice, advise_day, advise_runs
 from runcap.reports._export import report_json, write_csv
 from runcap.reports._filters import one_of, parse_filter
-from runcap.reports._recordings import Recording, judge, read_recordings, stored_recording
 from runcap.reports._report import Report, build_report, label_of, parse_groupings
 from runcap.reports._timeline import (
     Moment,
@@ -22,7 +21,6 @@ from runcap.reports._timeline import (
 __all__ = [
     "Advice",
     "Moment",
-    "Recording",
     "Report",
     "Timeline",
     "advise_day",
@@ -30,18 +28,15 @@ __all__ = [
     "aligned",
     "build_report",
     "duration",
-    "judge",
     "kept_result",
     "label_of",
     "one_of",
     "parse_filter",
     "parse_groupings",
     "place_of",
-    "read_recordings",
     "read_timeline",
     "report_json",
     "run_fields",
-    "stored_recording",
     "timeline_json",
     "tool_fields",
     "words_for",

@@ -8,7 +8,17 @@ from runcap.wire._models import DEFAULT_IMAGE_MODEL, is_openai, output_limits, s
 from runcap.wire._protocol import Protocol
 from runcap.wire._request import Conversation, Endpoint, Request
 from runcap.wire._routes import find_host, is_for_model, may_be_for_model, route
-from runcap.wire._steps import UNPARSED, Returned, Said, original_arguments
+from runcap.wire._steps import (
+    UNPARSED,
+    Event,
+    Heard,
+    Pending,
+    Returned,
+    Said,
+    content_text,
+    follow,
+    original_arguments,
+)
 from runcap.wire._values import (
     BodyForm,
     CountCall,
@@ -40,8 +50,11 @@ __all__ = [
     "CountCall",
     "Ending",
     "Endpoint",
+    "Event",
+    "Heard",
     "Json",
     "Meter",
+    "Pending",
     "Protocol",
     "ProviderError",
     "Reply",
@@ -59,10 +72,12 @@ __all__ = [
     "as_dicts",
     "as_text",
     "chat_cap_field",
+    "content_text",
     "count_at",
     "dump",
     "dump_text",
     "find_host",
+    "follow",
     "is_for_model",
     "is_openai",
     "may_be_for_model",

@@ -56,10 +56,10 @@ def follow(pending: Pending, events: Iterable[Event]) -> tuple[list[ToolStep | T
         if isinstance(event, ToolCall):
             calls[event.id] = event
         elif isinstance(event, Heard):
-            if said is not None:
-                steps.append(Turn(said, event.text))
-            elif steps and isinstance(last := steps[-1], Turn):  # the user went on speaking
+            if said is None and steps and isinstance(last := steps[-1], Turn):  # the user went on speaking
                 steps[-1] = Turn(last.said, f"{last.heard}\n{event.text}")
+            else:
+                steps.append(Turn(said, event.text))
         elif event.running:
             running |= {event.call_id}
         elif call := calls.pop(event.call_id, None):

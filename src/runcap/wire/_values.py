@@ -61,9 +61,10 @@ class ToolStep:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """An assistant turn with no tool call, and the user's next message."""
+    """A user's message, and the assistant turn with no tool call that it answers."""
 
-    said: str
+    said: str | None
+    """None if the message opens the conversation or follows a tool's result."""
     heard: str
 
 
