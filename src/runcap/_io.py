@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import math
 import os
+import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator
@@ -67,8 +68,51 @@ class Job(Protocol):
     def cancel(self) -> bool: ...
 
 
+class Wakeup(Protocol):
+    """Lets any thread end one caller's wait."""
+
+    def set(self) -> None: ...
+
+    async def wait(self, seconds: float) -> None:
+        """Return once `set` has been called since the last wait, or after `seconds`."""
+
+
+class _SyncWakeup:
+    def __init__(self) -> None:
+        # Unlike an event, this queue may be used by a finalizer that interrupts its own thread.
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        if self._signals.empty():
+            self._signals.put(None)
+
+    async def wait(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._signals.get(timeout=max(0, min(seconds, threading.TIMEOUT_MAX)))
+
+
+class _AsyncWakeup:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._event = asyncio.Event()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            self._loop.call_soon_threadsafe(self._event.set)
+
+    async def wait(self, seconds: float) -> None:
+        timer = self._loop.call_later(seconds, self._event.set)
+        try:
+            await self._event.wait()
+        finally:
+            timer.cancel()
+            self._event.clear()
+
+
 class IO(Protocol):
     is_async: bool
+
+    def wakeup(self) -> Wakeup: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -91,6 +135,9 @@ class IO(Protocol):
 class _Sync:
     is_async = False
 
+    def wakeup(self) -> Wakeup:
+        return _SyncWakeup()
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
@@ -109,6 +156,9 @@ class _Sync:
 
 class _Async:
     is_async = True
+
+    def wakeup(self) -> Wakeup:
+        return _AsyncWakeup()
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

@@ -188,6 +188,8 @@ class GateSettings(_Table):
     unbounded: Literal["allow", "refuse"] = "allow"
     unbounded_tokens: Positive = 100_000
     """The input tokens held for whatever an unbounded request hides."""
+    interrupted_streams: Literal["timed", "hold"] = "timed"
+    """`hold` charges an interrupted stream its whole hold, for a proxy that may not pass a close on."""
     allow_unmetered: tuple[str, ...] = ()
     """Paid paths that pass uncounted, by the name that their refusal gives."""
     tier: str | None = None
@@ -273,6 +275,7 @@ def _users(users: Any, projects: Any) -> Any:
 # Where both files name a setting that could loosen the user's guards, these choose between the two.
 _STRICTER: dict[tuple[str, str], Callable[[Any, Any], Any]] = {
     ("gate", "unbounded"): lambda *both: "refuse" if "refuse" in both else "allow",
+    ("gate", "interrupted_streams"): lambda *both: "hold" if "hold" in both else "timed",
     ("gate", "unbounded_tokens"): max,
     ("gate", "allow_unmetered"): lambda users, projects: tuple(name for name in projects if name in users),
     ("gate", "tier"): _users,

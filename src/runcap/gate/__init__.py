@@ -4,12 +4,14 @@ from runcap.gate._admit import (
     WEBSOCKET,
     AgentCall,
     CountedRequest,
+    Submission,
     admit,
     check_unmetered,
     metered_endpoint,
 )
 from runcap.gate._attempt import Attempt, AttemptResult
 from runcap.gate._closing import CLOSABLE, CLOSING_OUTPUT_TOKENS
+from runcap.gate._counting import CountReply
 from runcap.gate._refusals import looping
 
 __all__ = [
@@ -19,7 +21,9 @@ __all__ = [
     "AgentCall",
     "Attempt",
     "AttemptResult",
+    "CountReply",
     "CountedRequest",
+    "Submission",
     "admit",
     "check_unmetered",
     "looping",

@@ -1,10 +1,8 @@
 """The way in: from an HTTP request to an attempt whose cost is held."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from runcap._errors import Stopped
 from runcap._io import IO
@@ -15,16 +13,20 @@ from runcap.gate import _refusals
 from runcap.gate._attempt import Attempt
 from runcap.gate._ceilings import AgentStep, Demand, Need
 from runcap.gate._closing import overstated_tokens
+from runcap.gate._counting import SendCount, TokenCounter
 from runcap.gate._hold import Claim, hold, new_call_id
 from runcap.gate._loops import loop_evidence
+from runcap.gate._memory import MOST_REJECTIONS, RunMemory, memory_of
 from runcap.pricing import Pricer, Quote
 from runcap.runs import LiveRun, caller
 from runcap.store import Charge
-from runcap.wire import Conversations, Endpoint, Reply, Request, Unmetered, Unreadable, Usage, route
+from runcap.wire import BodyForm, Endpoint, Reply, Request, Unmetered, Unreadable, Usage, route
 
 WEBSOCKET = "websocket"
 LARGEST_OUTPUT_TOKENS = 128_000
-"""What is held for a watched request that has no output cap, and is given none."""
+"""What is held for a request that has no output cap, and can be given none."""
+_FIRST_OUTPUT_TOKENS = 500
+"""The expected length of a conversation's first reply."""
 _ABSURD_OUTPUT_TOKENS = 10**8
 _OWN_STREAM_WAIT_SECONDS = 3
 
@@ -49,18 +51,21 @@ class AgentCall(NamedTuple):
     """How much of the prompt is expected to be read from the cache."""
     earlier: CountedRequest | None = None
     """Without it, a resumed history would be quoted by its bytes, at several times its cost."""
+    tentative: bool = False
+    """It has another model to try, so a lack of dollars stops nothing and trips nothing."""
 
 
-@dataclass
-class _Memory:
-    """What the gate remembers of one run."""
+class Submission(NamedTuple):
+    """A request as the relay hands it to the gate."""
 
-    conversations: Conversations = field(default_factory=Conversations)
-    openers: dict[str, object] = field(default_factory=dict)
-    """The thread or task that made each call in flight."""
-
-
-_memories: WeakKeyDictionary[LiveRun, _Memory] = WeakKeyDictionary()
+    endpoint: Endpoint
+    body: bytes
+    agent: AgentCall | None = None
+    send_count: SendCount | None = None
+    is_fixed: bool = False
+    """It is signed, and cannot be signed again, so it goes as it is or not at all."""
+    form: BodyForm | None = None
+    """How to write its body, after a server has rejected the usual way."""
 
 
 def metered_endpoint(
@@ -83,42 +88,38 @@ def check_unmetered(settings: Settings, name: str, path: str | None = None) -> N
         raise _refusals.unmetered(name)
 
 
-async def admit(
-    run: LiveRun | None, io: IO, endpoint: Endpoint, body: bytes, agent: AgentCall | None = None
-) -> Attempt | None:
+async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt | None:
     """Quote the request and hold its cost, or raise `Stopped`. None lets it pass uncounted, by a setting."""
     if run is None:
         raise _refusals.no_run()
-    memory, pricer = _memories.get(run) or _memories.setdefault(run, _Memory()), Pricer(run.settings)
-    try:
-        if agent and (earlier := agent.earlier):
-            usage = Usage(earlier.input_tokens, output_tokens=earlier.output_tokens)
-            answered = memory.conversations.read(endpoint, earlier.body)
-            memory.conversations.answered(answered, Reply(whole=True, usage=usage))
-        request = memory.conversations.read(endpoint, body)
-    except Unreadable as error:
-        raise Stopped(
-            f"This request cannot be metered, so it was refused: {error}", Reason.UNMETERED
-        ) from None
+    memory, pricer, endpoint = memory_of(run), Pricer(run.settings), submission.endpoint
+    request = _read(memory, submission)
     if request.unmetered:
         check_unmetered(run.settings, request.unmetered)
         return None
     would_refuse = Reason.SECONDS if run.is_watched_overdue() else None
-    if agent is None and (evidence := loop_evidence(run.loops, request)):
+    if submission.agent is None and (evidence := _loop_evidence(run, memory, request)):
         if not run.row.watch:
             raise await run.store.do(io, lambda: run.stop(_refusals.looping(evidence)))
         would_refuse = Reason.LOOP
+    counter = TokenCounter(request, submission.send_count)
+    if request.unbounded and run.settings.gate.unbounded == "refuse" and counter.doubtful_tokens(1):
+        await counter.count()
 
     def claim() -> Claim:
-        demand = _demand(run, request, pricer.quote(request), agent)
+        demand = _demand(run, request, pricer.quote(request), submission, counter)
         host, model = f"{endpoint.host}:{endpoint.port}", storable(request.model[:200])
         return Claim(demand, endpoint.protocol.name, host, model, would_refuse)
 
+    # A caller that has left a stream of its own open may be waiting for itself, as may those in the queue.
+    seconds, has_open_stream = run.settings.gate.wait_seconds, _has_open_stream(run, memory)
+    seconds = min(seconds, _OWN_STREAM_WAIT_SECONDS) if has_open_stream else seconds
     call_id = new_call_id()
     try:
-        held = await hold(run, io, call_id, claim, _patience(run, memory))
+        held = await hold(run, io, call_id, claim, seconds, counter.count, keeps_order=not has_open_stream)
+        attempt = Attempt(run, io, request, held, pricer, submission.form, submission.is_fixed)
         memory.openers[call_id] = caller()
-        return Attempt(run, io, request, held, pricer, memory.conversations)
+        return attempt
     except BaseException as error:
         if not isinstance(error, Stopped) or error.reason == Reason.STORE:
             # Cancelled, or the store failed at the commit: the hold may stand, and nothing will be sent.
@@ -127,8 +128,29 @@ async def admit(
         raise
 
 
-def _demand(run: LiveRun, request: Request, quote: Quote, agent: AgentCall | None) -> Demand:
-    gate = run.settings.gate
+def _read(memory: RunMemory, submission: Submission) -> Request:
+    conversations, endpoint = memory.conversations, submission.endpoint
+    try:
+        if submission.agent and (earlier := submission.agent.earlier):
+            usage = Usage(earlier.input_tokens, output_tokens=earlier.output_tokens)
+            conversations.answered(conversations.read(endpoint, earlier.body), Reply(whole=True, usage=usage))
+        return conversations.read(endpoint, submission.body)
+    except Unreadable as error:
+        raise Stopped(
+            f"This request cannot be metered, so it was refused: {error}", Reason.UNMETERED
+        ) from None
+
+
+def _loop_evidence(run: LiveRun, memory: RunMemory, request: Request) -> str | None:
+    if run.loops != "off" and (times := memory.rejections_of(request)) >= MOST_REJECTIONS:
+        return f"The provider has rejected this request {times} times in a row."
+    return loop_evidence(run.loops, request)
+
+
+def _demand(
+    run: LiveRun, request: Request, quote: Quote, submission: Submission, counter: TokenCounter
+) -> Demand:
+    gate, agent = run.settings.gate, submission.agent
     if quote.unbounded and gate.unbounded == "refuse":
         raise _refusals.unbounded(quote.unbounded)
     if request.output_cap is not None:
@@ -136,25 +158,28 @@ def _demand(run: LiveRun, request: Request, quote: Quote, agent: AgentCall | Non
     elif not request.generates:
         wanted = 0
     else:
-        wanted = LARGEST_OUTPUT_TOKENS if run.row.watch else gate.default_output_tokens
+        wanted = LARGEST_OUTPUT_TOKENS if run.row.watch or submission.is_fixed else gate.default_output_tokens
         wanted = max(min(wanted, request.max_output_cap or wanted), request.min_output_cap)
     floor = max(gate.min_output_tokens, request.min_output_cap, agent.floor if agent else 0)
+    expected_output = min(wanted, request.expected_output_tokens or _FIRST_OUTPUT_TOKENS)
     step = None
     if agent:
         tokens = overstated_tokens(request.input_tokens, agent.counted_tokens, agent.cached_tokens)
-        step = AgentStep(agent.closing, int(tokens * quote.nanos_per_input_token))
+        step = AgentStep(agent.closing, int(tokens * quote.nanos_per_input_token), agent.tentative)
     return Demand(
         nanos=Need(quote.fixed_nanos, quote.nanos_per_output_token, quote.nanos_per_input_token),
         tokens=Need(quote.input_tokens, request.choices, 1),
         wanted=wanted,
-        floor=min(wanted, floor) if request.takes_output_cap else wanted,
+        floor=min(wanted, floor) if request.takes_output_cap and not submission.is_fixed else wanted,
         unbounded=quote.unbounded,
         agent=step,
+        expected_nanos=quote.expected_fixed_nanos + expected_output * quote.nanos_per_output_token,
+        doubtful_tokens=counter.doubtful_tokens(quote.input_tokens),
+        is_fixed=submission.is_fixed,
     )
 
 
-def _patience(run: LiveRun, memory: _Memory) -> float:
-    """A caller that has left a stream of its own open would wait for itself, so it waits only briefly."""
-    memory.openers = {id: who for id, who in list(memory.openers.items()) if id in run.in_flight}
-    seconds = run.settings.gate.wait_seconds
-    return min(seconds, _OWN_STREAM_WAIT_SECONDS) if caller() in list(memory.openers.values()) else seconds
+def _has_open_stream(run: LiveRun, memory: RunMemory) -> bool:
+    for call_id in set(memory.openers) - set(run.in_flight):
+        memory.openers.pop(call_id, None)
+    return caller() in list(memory.openers.values())

@@ -12,18 +12,25 @@ from runcap._io import IO
 from runcap._status import Basis, Outcome
 from runcap._text import storable
 from runcap.gate import _refusals
-from runcap.gate._decide import Refuse, tripped_by
+from runcap.gate._charge import interrupted_charge, reported_charge
+from runcap.gate._counting import check_count
+from runcap.gate._decide import refusal_for_cut
 from runcap.gate._hold import Hold, breaker_policy, record_refusal
+from runcap.gate._memory import memory_of
+from runcap.gate._queue import wake_queues
 from runcap.loops import StreamRepetition
 from runcap.pricing import Pricer
 from runcap.runs import LiveRun
 from runcap.store import CallRow, Charge, Health
-from runcap.wire import Conversations, Ending, Meter, Reply, Request
+from runcap.wire import BodyForm, Ending, Meter, Reply, Request
 
 log = logging.getLogger("runcap")
 
 _PROXY_STATUSES = frozenset({502, 504, 520, 524})
 """From a proxy, these say only that it lost the provider, who may have finished and billed the call."""
+
+_accepted_forms: dict[str, BodyForm] = {}
+"""For each host and model that rejected the usual form of a body, the form that it then answered."""
 
 
 class AttemptResult(NamedTuple):
@@ -50,7 +57,8 @@ class Attempt:
         request: Request,
         hold: Hold,
         pricer: Pricer,
-        conversations: Conversations,
+        form: BodyForm | None,
+        is_fixed: bool,
     ) -> None:
         self.run = run
         self.request = request
@@ -61,20 +69,24 @@ class Attempt:
         self.reply: Reply | None = None
         """Set once settled, if a reply had begun."""
         self.outcome = Outcome.PENDING
+        self.next_form: BodyForm | None = None
+        """Set if the request is worth sending again in another form."""
         self._io = io
-        self._claim = hold.claim
-        self._verdict = hold.verdict
-        self._is_probe = hold.probe
+        self._hold = hold
         self._pricer = pricer
-        self._conversations = conversations
+        self._is_fixed = is_fixed
+        self._form = form or _accepted_forms.get(hold.claim.breaker) or BodyForm()
+        self._output_cap = (
+            None if run.row.watch and not hold.verdict.lowered_by else hold.verdict.output_tokens
+        )
+        self._began = time.monotonic()
         self._repetition = None if run.loops == "off" or run.row.watch else StreamRepetition()
         # The run may end while a stream is still read. If that reaches its end, the truth replaces this.
-        run.in_flight[self.call.id] = lambda: self._record(Charge(Outcome.ABANDONED, Basis.ASSUMED), None)
+        run.in_flight[self.call.id] = self._charge_hold
 
     @property
     def body(self) -> bytes:
-        verdict = self._verdict
-        return self.request.body(None if self.run.row.watch else verdict.output_tokens)
+        return self.request.parsed.raw if self._is_fixed else self.request.body(self._output_cap, self._form)
 
     @property
     def has_ended(self) -> bool:
@@ -87,13 +99,19 @@ class Attempt:
         return AttemptResult(self.call, self.outcome, status, self.headers, self.reply or Reply())
 
     @property
-    def _adds_cap(self) -> bool:
-        return self.request.output_cap is None and self.request.takes_output_cap and not self.run.row.watch
+    def is_worth_reading_on(self) -> bool:
+        """Whether the rest of its stream is billed even if nobody reads it, so that only its end tells."""
+        is_open = (
+            self.outcome == Outcome.PENDING and self.meter and self.meter.is_stream and not self.meter.done
+        )
+        is_timed = self.run.settings.gate.interrupted_streams == "timed"
+        return bool(is_open and is_timed and self.call.held_nanos and not self.request.stops_when_closed)
 
     def begin(self, status: int, headers: Mapping[str, str]) -> bool:
         """Says whether the reply is a stream. `headers` must match names in any case."""
         self.headers = headers
-        self.meter = Meter(self.request, status, headers, self._verdict.output_tokens)
+        form = self._form._replace(asks_for_usage=False) if self._is_fixed else self._form
+        self.meter = Meter(self.request, status, headers, self._hold.verdict.output_tokens, form)
         return self.meter.is_stream
 
     async def feed(self, chunk: bytes) -> bytes:
@@ -109,17 +127,21 @@ class Attempt:
             raise await self.abort(_refusals.looping(verdict.evidence))
         return passed
 
+    def feed_unseen(self, chunk: bytes) -> None:
+        """Meter a chunk that nobody will read. After the last one, call `fail`."""
+        assert self.meter
+        self.run.heard_at = time.monotonic()
+        self.meter.feed(chunk)
+
     async def end(self) -> bytes:
         """Settle, and return what was held back. Safe to repeat."""
         assert self.meter
         if self.outcome == Outcome.PENDING:
-            reply = self.meter.reply()
-            await self._settle(_outcome_of(self.meter.status, reply), reply)
-            if reply.whole:
-                self._conversations.answered(self.request, reply)
-            elif self.meter.status in (400, 422) and self._adds_cap and _is_about_tokens(reply):
-                log.warning(_refusals.added_cap(self.request.model, self._verdict.output_tokens))
-            if reply.whole and reply.ending == Ending.TRUNCATED and self._verdict.lowered_by:
+            reply, status = self.meter.reply(), self.meter.status
+            await self._settle(outcome := _outcome_of(status, reply), reply)
+            if outcome == Outcome.REJECTED:
+                self._learn_from_rejection(status, reply)
+            if reply.whole and reply.ending == Ending.TRUNCATED and self._hold.verdict.lowered_by:
                 raise await self.run.store.do(self._io, lambda: self._cut_short(reply))
         return self.meter.rest()
 
@@ -136,37 +158,77 @@ class Attempt:
         await self.fail(Outcome.ABANDONED)
         return await self.run.store.do(self._io, lambda: self.run.stop(stop))
 
-    def orphaned(self) -> None:
-        """Its reader is gone without a word. Safe to call from a finalizer."""
-        if self.outcome == Outcome.PENDING and (charge := self.run.in_flight.get(self.call.id)):
-            self.run.store.lease.defer(charge)
+    def outlive_run(self) -> None:
+        """Its stream is read on in the background, so the end of its run must not charge the hold."""
+        self.run.in_flight.pop(self.call.id, None)
+
+    def charge_later(self) -> None:
+        """Charge the hold, unless it has been settled. Safe to call from a finalizer."""
+        if self.outcome == Outcome.PENDING:
+            self.run.store.lease.defer(self._charge_hold)
+
+    def _charge_hold(self) -> None:
+        self._record(Charge(Outcome.ABANDONED, Basis.ASSUMED), None)
 
     async def _settle(self, outcome: Outcome, reply: Reply | None, fault: bool = True) -> None:
         self.outcome, self.reply = outcome, reply
-        charge = self._charge(outcome, reply)
+        charge = self._charge(outcome, reply or Reply())
+        if self.meter and reply:
+            words = (
+                storable(one[:200]) if one else None for one in (reply.stop_reason, self.meter.request_id)
+            )
+            charge = charge._replace(
+                status=self.meter.status, stop_reason=next(words), request_id=next(words)
+            )
+            if reply.whole:
+                self._learn_from_answer(reply)
         healthy = self._healthy(outcome, reply) if fault else None
         await self.run.store.do(self._io, lambda: self._record(charge, healthy))
 
-    def _charge(self, outcome: Outcome, reply: Reply | None) -> Charge:
+    def _charge(self, outcome: Outcome, reply: Reply) -> Charge:
+        if reply.usage:
+            return reported_charge(outcome, self.request, reply, self._pricer)
         status = self.meter.status if self.meter else None
-        stop_reason = storable(reply.stop_reason[:100]) if reply and reply.stop_reason else None
-        if reply and (usage := reply.usage):
-            return Charge(
-                outcome,
-                Basis.REPORTED,
-                self._pricer.cost(self.request, reply),
-                self._pricer.cache_savings_nanos(self.request, reply),
-                usage.input_tokens,
-                usage.cache_read_tokens,
-                usage.cache_write_tokens,
-                usage.output_tokens,
-                status,
-                stop_reason,
-            )
         from_proxy = status in _PROXY_STATUSES and "json" not in self.headers.get("content-type", "")
-        unbilled = outcome == Outcome.UNSENT or (status is not None and status >= 300 and not from_proxy)
-        basis = Basis.REPORTED if unbilled else Basis.ASSUMED
-        return Charge(outcome, basis, status=status, stop_reason=stop_reason)
+        if outcome == Outcome.UNSENT or (status is not None and status >= 300 and not from_proxy):
+            return Charge(outcome, Basis.REPORTED)
+        if self._model_has_stopped(reply):
+            seconds = time.monotonic() - self._began
+            return interrupted_charge(outcome, self.request, self._hold, self.meter, seconds, self._pricer)
+        return Charge(outcome, Basis.ASSUMED)
+
+    def _model_has_stopped(self, reply: Reply) -> bool:
+        """Whether this is an interrupted stream whose cost is limited by the time that it was open."""
+        if self.run.settings.gate.interrupted_streams == "hold" or reply.whole or not self.call.bounded:
+            return False
+        if self.meter is None:
+            return self.request.stream and self.request.stops_when_closed
+        return self.meter.is_stream and (self.request.stops_when_closed or reply.error is not None)
+
+    def _learn_from_answer(self, reply: Reply) -> None:
+        memory = memory_of(self.run)
+        memory.note_answer()
+        if reply.usage:
+            check_count(self.request, reply.usage.input_tokens)
+        memory.conversations.answered(self.request, reply)
+        if self._form != BodyForm():
+            _accepted_forms[self._hold.claim.breaker] = self._form
+
+    def _learn_from_rejection(self, status: int, reply: Reply) -> None:
+        request = self.request
+        if reply.error and not reply.error.retryable:
+            memory_of(self.run).note_rejection(request)
+        if not self._is_fixed:
+            self.next_form = request.form_after(status, reply, self._output_cap, self._form)
+            adds_cap = request.output_cap is None and request.takes_output_cap
+            if (
+                adds_cap
+                and self._output_cap
+                and not self.next_form
+                and status in (400, 422)
+                and _is_about_tokens(reply)
+            ):
+                log.warning(_refusals.added_cap(request.model, self._output_cap))
 
     def _healthy(self, outcome: Outcome, reply: Reply | None) -> bool | None:
         if outcome in (Outcome.OK, Outcome.ABANDONED):
@@ -178,11 +240,12 @@ class Attempt:
 
     def _record(self, charge: Charge, healthy: bool | None) -> None:
         run = self.run
-        health = Health(self._claim.breaker, breaker_policy(run), healthy, self._is_probe)
+        health = Health(self._hold.claim.breaker, breaker_policy(run), healthy, self._hold.probe)
 
         def write() -> None:
             if settled := run.store.ledger.settle(self.call.id, charge, health):
                 self.call, run.row = settled.call, settled.run
+                wake_queues(run.store, (ceiling.id for ceiling in self._hold.verdict.ceilings))
                 telemetry.call_settled(settled.call)
                 alerts.call_settled(run.store, run.settings, settled, health.breaker)
 
@@ -191,15 +254,12 @@ class Attempt:
         run.in_flight.pop(self.call.id, None)
 
     def _cut_short(self, reply: Reply) -> Stopped:
-        run, ceiling = self.run, self._verdict.lowered_by
-        assert ceiling
-        stop = _refusals.cut_short(ceiling, run.id, self._verdict.output_tokens, self._claim.demand.wanted)
-        stop.partial = reply.body
-        if ceiling.affords(now=False) >= self._claim.demand.wanted:
-            return stop  # only calls in flight were in its way, so the run may go on
-        record = partial(record_refusal, refusal=Refuse(stop, trips=tripped_by([ceiling])))
-        run.store.lease.write(lambda: run.store.ledger.at(run.chain, run.labels, (), "", record))
-        return run.announce(stop)
+        run = self.run
+        refusal = refusal_for_cut(run.id, self._hold.claim.demand, self._hold.verdict, self.call.nanos)
+        refusal.stop.partial = reply.body
+        record = partial(record_refusal, refusal=refusal)
+        run.store.lease.write(lambda: run.store.ledger.at(run.chain, run.labels, run.limits(), "", record))
+        return run.announce(refusal.stop)
 
 
 def _is_about_tokens(reply: Reply) -> bool:

@@ -40,7 +40,7 @@ def leaving_room(demand: Demand, ceiling: Ceiling) -> Ceiling:
         return ceiling
     need = ceiling.need
     aside = _closing_need(need, 0, demand.floor, ceiling.limit)
-    near_end = ceiling.limit - ceiling.used <= _STRICT_SHARE * ceiling.limit
+    near_end = ceiling.limit + ceiling.overdraft - ceiling.used <= _STRICT_SHARE * ceiling.limit
     if ceiling.reason == Reason.USD and not near_end:
         # Two full-price prompts would otherwise end a well-cached run with half of its cap unspent.
         aside = max(0, aside - demand.agent.overstated_nanos)

@@ -1,20 +1,40 @@
-"""The gate's verdict on one call: go, wait or refuse. It is a function of values, and does no I/O."""
+"""The gate's verdict on one call: go, wait, count or refuse. It is a function of values, and does no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from runcap._errors import Stopped
 from runcap._status import Reason
 from runcap.gate import _refusals
-from runcap.gate._ceilings import Ceiling, Demand, ceilings_of
+from runcap.gate._ceilings import Ceiling, CeilingId, Demand, ceilings_of
 from runcap.gate._closing import CLOSABLE, leaving_room, reserve_for
 from runcap.runs import stop_of
-from runcap.store import ALL, Allowance, Position
+from runcap.store import ALL, Allowance, Position, RunRow
+
+TRIP_SHARE = 0.8
+"""A tripwire trips on spend, not on a quote: only once this share of it is spent."""
+AMPLE_OUTPUT_TOKENS = 16_000
+"""Few replies are longer, so calls that share a limit's room get at least this much."""
+_WORTH_COUNTING = 0.1
+"""A count takes a round trip, so it is made only if it may change a hold or an output cap by this share."""
+
+
+class Crowd(NamedTuple):
+    """The other calls of this process that are waiting for money."""
+
+    ahead: frozenset[CeilingId] = frozenset()
+    """The ceilings for which a call waits that arrived before this one."""
+    behind: Mapping[CeilingId, int] = {}
+    """How many later calls wait for each of the other ceilings."""
+    has_waited: bool = False
 
 
 class Go(NamedTuple):
     output_tokens: int
+    ceilings: Sequence[Ceiling]
     lowered_by: Ceiling | None = None
+    makes_room: bool = False
+    """The output cap is lower than the limits alone require, for the sake of other calls."""
     reserve: tuple[int, int] | None = None
     """The nanos and tokens that the run sets aside for its closing call from now on."""
     would_refuse: Reason | None = None
@@ -22,66 +42,162 @@ class Go(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Only calls in flight are in the way."""
+    """Only other calls are in the way."""
 
     ceiling: Ceiling
+
+
+class Count(NamedTuple):
+    """Ask the host how many input tokens the request has, and then decide again."""
+
+    ceiling: Ceiling | None
+    """What it would otherwise wait for. It keeps its place in that queue meanwhile."""
 
 
 class Refuse(NamedTuple):
     stop: Stopped
     stops_run: bool = True
-    trips: Sequence[tuple[Allowance, Reason]] = ()
+    trips: Sequence[Ceiling] = ()
 
 
-def decide(position: Position, demand: Demand, *, patient: bool) -> Go | Wait | Refuse:
-    """A `patient` call would rather wait for calls in flight than go with a lower output cap."""
-    own = position.runs[0]
+def decide(position: Position, demand: Demand, crowd: Crowd | None) -> Go | Wait | Count | Refuse:
+    """`crowd` is None for a call that has waited long enough, and takes whatever fits now."""
     if stop := _standing_stop(position, demand):
         return Refuse(stop)
-    if position.breaker.seconds_left(position.now) and not own.watch:
+    if position.breaker.seconds_left(position.now) and not position.runs[0].watch:
         return Refuse(_refusals.broken(position.breaker, position.now), stops_run=False)
+    verdict = _verdict(position, demand, crowd)
+    if demand.doubtful_tokens and _count_helps(position, demand, crowd, verdict):
+        return Count(verdict.ceiling if isinstance(verdict, Wait) else None)
+    return verdict
 
-    ceilings = ceilings_of(demand, position.runs, position.allowances)
+
+def refusal_for_cut(run_id: str, demand: Demand, go: Go, cost_nanos: int) -> Refuse:
+    """What follows from a reply that ran into the output cap that the gate had lowered."""
+    ceiling = go.lowered_by
+    assert ceiling
+    stops_run, trips = False, list[Ceiling]()
+    if not go.makes_room:
+        spent = ceiling._replace(used=ceiling.used + cost_nanos) if ceiling.reason == Reason.USD else ceiling
+        stops_run, trips = _consequences(demand, [spent])
+    stop = _refusals.cut_short(ceiling, run_id, go.output_tokens, demand.wanted, trips=bool(trips))
+    return Refuse(stop, stops_run, trips)
+
+
+def _standing_stop(position: Position, demand: Demand) -> Stopped | None:
+    """A stop or a tripped tripwire that is in the ledger already, and applies to this call."""
+    own = position.runs[0]
+
+    def as_it_binds(run: RunRow) -> RunRow:
+        may_close = demand.closing and run is own and run.stop_reason in CLOSABLE
+        is_spared = may_close or (demand.is_free and run.stop_reason == Reason.USD)
+        return run._replace(stop_reason=None) if is_spared else run
+
+    latches = (
+        latch
+        for latch in position.latches
+        if (latch.name == ALL or not (demand.closing and latch.run == own.id))
+        and not (demand.is_free and latch.reason == Reason.USD)
+    )
+    return stop_of([as_it_binds(run) for run in position.runs]) or next(map(_refusals.latched, latches), None)
+
+
+def _verdict(position: Position, demand: Demand, crowd: Crowd | None) -> Go | Wait | Refuse:
+    own, ceilings = position.runs[0], ceilings_of(demand, position.runs, position.allowances)
     if demand.agent and not demand.closing:
-        verdict = _fit(own.id, demand, [leaving_room(demand, one) for one in ceilings], patient)
+        verdict = _fit(own, demand, [leaving_room(demand, one) for one in ceilings], crowd)
         if isinstance(verdict, Go):
             return verdict._replace(reserve=reserve_for(demand, ceilings))
         # Before the first step there is nothing to close, and the first answer may be the last.
         if isinstance(verdict, Wait) or own.steps:
             return verdict
-    return _fit(own.id, demand, ceilings, patient)
+    return _fit(own, demand, ceilings, crowd)
 
 
-def tripped_by(ceilings: Sequence[Ceiling]) -> list[tuple[Allowance, Reason]]:
-    """The tripwires among the ceilings that refused a call."""
-    return [
-        (one.owner, one.reason)
-        for one in ceilings
-        if isinstance(one.owner, Allowance) and one.owner.limit.latch
-    ]
-
-
-def _standing_stop(position: Position, demand: Demand) -> Stopped | None:
-    """A stop or a tripped tripwire that is in the ledger already."""
-    own = position.runs[0]
-    may_close = demand.closing and own.stop_reason in CLOSABLE
-    family = [own._replace(stop_reason=None), *position.runs[1:]] if may_close else position.runs
-    latches = (
-        one for one in position.latches if one.name == ALL or not (demand.closing and one.run == own.id)
-    )
-    return stop_of(family) or next(map(_refusals.latched, latches), None)
-
-
-def _fit(run_id: str, demand: Demand, ceilings: list[Ceiling], patient: bool) -> Go | Wait | Refuse:
+def _fit(own: RunRow, demand: Demand, ceilings: list[Ceiling], crowd: Crowd | None) -> Go | Wait | Refuse:
     too_low = [one for one in ceilings if one.affords(now=False) < demand.floor]
     if refusing := [one for one in too_low if not one.only_watches]:
-        trips = () if demand.closing else tripped_by(refusing)
-        return Refuse(_refusals.over(refusing[0], run_id, demand), trips=trips)
-    whole = Go(demand.wanted, would_refuse=too_low[0].reason if too_low else None)
+        stops_run, trips = _consequences(demand, refusing)
+        # An untripped tripwire refuses this call alone, so a stop must name one of the other limits.
+        named = next((one for one in refusing if one in trips or not _is_tripwire(one)), refusing[0])
+        return Refuse(_refusals.over(named, own.id, demand, trips=named in trips), stops_run, trips)
+
     binding = [one for one in ceilings if not one.only_watches]
+    whole = Go(demand.wanted, binding, would_refuse=too_low[0].reason if too_low else None)
+    if crowd and (queued := next((one for one in binding if one.id in crowd.ahead), None)):
+        return Wait(queued)
     tightest = min(binding, key=lambda one: one.affords(now=True), default=None)
     if tightest is None or (now := tightest.affords(now=True)) >= demand.wanted:
         return whole
-    if now < demand.floor or (patient and now < min(one.affords(now=False) for one in binding)):
+    lowest = min(binding, key=lambda one: one.affords(now=False))
+    later = min(lowest.affords(now=False), demand.wanted)
+    least, most = (demand.floor, now) if crowd is None else _range_beside_others(own, demand, lowest, crowd)
+    if now < least:
         return Wait(tightest)
-    return whole._replace(output_tokens=int(now), lowered_by=tightest)
+    output = int(min(now, most))
+    return whole._replace(output_tokens=output, lowered_by=tightest, makes_room=output < later)
+
+
+def _range_beside_others(own: RunRow, demand: Demand, ceiling: Ceiling, crowd: Crowd) -> tuple[float, float]:
+    """The least output cap with which a call goes rather than waits, and the most that it takes.
+
+    A call waits for the cap that it asked for. One that asked for more than the limit can ever give would
+    take all the room, and its siblings would go one at a time. So in company it takes only a share.
+    """
+    later, ample = ceiling.affords(now=False), max(AMPLE_OUTPUT_TOKENS, demand.floor)
+    if later >= demand.wanted or later <= ample:
+        return min(later, demand.wanted), demand.wanted
+    others = crowd.behind.get(ceiling.id, 0) + (max(1, own.held_steps) if ceiling.held else 0)
+    if not others:
+        # It waits for a moment before it takes everything, since siblings arrive close together.
+        return later if crowd.has_waited else demand.wanted, later
+    # One share is left over for the next call to arrive.
+    return ample, max(ample, ceiling.need.output_within(ceiling.room(now=False) // (others + 2)))
+
+
+def _count_helps(
+    position: Position, demand: Demand, crowd: Crowd | None, verdict: Go | Wait | Refuse
+) -> bool:
+    if isinstance(verdict, Go) and not verdict.lowered_by:
+        return False
+    if isinstance(verdict, Wait) and crowd and verdict.ceiling.id in crowd.ahead:
+        return False  # It counts when its turn comes, so that a long queue sends no flood of counts.
+    counted = demand.if_counted()
+    best = _verdict(position, counted, crowd)
+    if isinstance(verdict, Refuse):
+        return not isinstance(best, Refuse)
+    if isinstance(verdict, Go):
+        enough = min(demand.wanted, verdict.output_tokens * (1 + _WORTH_COUNTING))
+        return not isinstance(best, Go) or best.output_tokens >= enough
+    if verdict.ceiling.reason not in (Reason.USD, Reason.TOKENS):
+        return verdict.ceiling.reason == Reason.UNBOUNDED
+    # Even if it must still wait, a smaller hold lets more calls go beside it.
+    need = verdict.ceiling.need
+    saved = need.per_input_token * demand.doubtful_tokens
+    return isinstance(best, Go) or saved >= _WORTH_COUNTING * need.at(demand.wanted)
+
+
+def _consequences(demand: Demand, refusing: Sequence[Ceiling]) -> tuple[bool, list[Ceiling]]:
+    """Whether a refusal by these ceilings stops the run, and the tripwires that it trips."""
+    if demand.agent and demand.agent.tentative and all(one.reason == Reason.USD for one in refusing):
+        return False, []
+    trips = [
+        one
+        for one in refusing
+        if _is_tripwire(one)
+        and not demand.closing
+        and one.used >= TRIP_SHARE * one.limit
+        and not any(_breadth(other) < _breadth(one) for other in refusing)
+    ]
+    return bool(trips) or not all(map(_is_tripwire, refusing)), trips
+
+
+def _is_tripwire(ceiling: Ceiling) -> bool:
+    return isinstance(ceiling.owner, Allowance) and ceiling.owner.limit.latch
+
+
+def _breadth(ceiling: Ceiling) -> tuple[int, int]:
+    """Orders limits from narrow to wide: a run's, one label's, everyone's; and then by their period."""
+    if not isinstance(owner := ceiling.owner, Allowance):
+        return 0, 0
+    return 1 if owner.limit.each else 2, owner.period.ends - owner.period.starts

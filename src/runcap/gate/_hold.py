@@ -1,21 +1,23 @@
 """Placing one hold: read the run's position, carry out the verdict, and wait for calls in flight."""
 
 import gc
-import random
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from runcap._io import IO
 from runcap._status import Reason
 from runcap.gate import _refusals
 from runcap.gate._ceilings import Demand
-from runcap.gate._decide import Go, Refuse, Wait, decide
+from runcap.gate._decide import Count, Crowd, Go, Refuse, Wait, decide
+from runcap.gate._queue import Waiter
 from runcap.runs import LiveRun
-from runcap.store import BreakerPolicy, CallRow, LockedPosition, Position
+from runcap.store import Allowance, BreakerPolicy, CallRow, LockedPosition, Position
 
-_LONGEST_NAP_SECONDS = 0.25
+_FIRST_LOOK_SECONDS = 0.05
+_LONGEST_LOOK_SECONDS = 0.25
+"""Nothing can wake a call when another process settles or stops a run, so the first in a queue looks."""
 _LONGEST_QUEUE_WAITS = 30
 _collected_at = 0.0
 
@@ -50,40 +52,73 @@ def new_call_id() -> str:
     return f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"
 
 
-async def hold(run: LiveRun, io: IO, call_id: str, quote: Callable[[], Claim], wait_seconds: float) -> Hold:
+async def hold(
+    run: LiveRun,
+    io: IO,
+    call_id: str,
+    quote: Callable[[], Claim],
+    wait_seconds: float,
+    count: Callable[[], Awaitable[None]] | None = None,
+    *,
+    keeps_order: bool = True,
+) -> Hold:
     """Hold the most that the attempt can cost, or raise `Stopped`.
 
-    Each try is quoted anew, since the calls that it waited for may have shown a dearer tier.
+    Each try is quoted anew, since `count` or the calls that it waited for may have changed the quote.
     """
-    began = moved = time.monotonic()
-    nap, seen = 0.004, None
-    while True:
-        # Restart the timeout whenever a call ahead of this one makes progress.
-        moved = max(moved, run.heard_at)
-        waited = max(time.monotonic() - moved, (time.monotonic() - began) / _LONGEST_QUEUE_WAITS)
-        if (left := run.seconds_left()) is not None and left <= 0:
-            raise await run.store.do(io, lambda: run.stop(run.out_of_time()))
-        patient = waited < wait_seconds
-        answer = await run.store.do(io, lambda: _try(run, quote(), call_id, patient))  # noqa: B023
-        if isinstance(answer, Hold):
-            return answer
-        if isinstance(answer, Refuse):
-            raise answer.stop
-        if not patient:
-            raise _refusals.crowded(answer.ceiling, run.id, time.monotonic() - began)
-        if seen != answer.ceiling.settled:
-            seen, moved = answer.ceiling.settled, time.monotonic()
-        elif waited > 1:
-            _collect_once_since(moved)
-        await io.sleep(nap * random.uniform(0.5, 1.5))
-        nap = min(nap * 2, _LONGEST_NAP_SECONDS)
+    waiter, began = Waiter(run.store, io), time.monotonic()
+    look_seconds, seen = _FIRST_LOOK_SECONDS, None
+
+    def patience_left() -> float:
+        """The timeout restarts whenever a call ahead of this one makes progress, but not for ever."""
+        moved = max(began, run.heard_at, waiter.moved_at)
+        return min(moved + wait_seconds, began + wait_seconds * _LONGEST_QUEUE_WAITS) - time.monotonic()
+
+    def try_once() -> Hold | Wait | Count | Refuse:
+        crowd = waiter.crowd() if patient else None
+        if crowd and not keeps_order:
+            crowd = crowd._replace(ahead=frozenset())
+        return _try(run, quote(), call_id, crowd)
+
+    try:
+        while True:
+            if (left := run.seconds_left()) is not None and left <= 0:
+                raise await run.store.do(io, lambda: run.stop(run.out_of_time()))
+            patient = (seconds := patience_left()) > 0
+            if patient and keeps_order and not waiter.is_first:
+                await waiter.sleep(min(seconds, left or seconds))
+                continue
+            answer = await run.store.do(io, try_once)
+            if isinstance(answer, Hold):
+                return answer
+            if isinstance(answer, Refuse):
+                raise answer.stop
+            if answer.ceiling:
+                waiter.join(answer.ceiling.id)
+            if isinstance(answer, Count):
+                assert count
+                await count()
+                continue
+            if not patient:
+                raise _refusals.crowded(answer.ceiling, run.id, time.monotonic() - began)
+            if seen not in (None, answer.ceiling.settled):
+                waiter.note_progress()
+            elif time.monotonic() - (moved := max(began, waiter.moved_at)) > 1:
+                _collect_once_since(moved)
+            seen = answer.ceiling.settled
+            if waiter.is_first or not keeps_order:
+                await waiter.sleep(min(look_seconds, seconds))
+                look_seconds = min(look_seconds * 2, _LONGEST_LOOK_SECONDS)
+    finally:
+        waiter.leave()
 
 
 def record_refusal(locked: LockedPosition, refusal: Refuse) -> None:
     if refusal.stops_run:
         locked.stop(refusal.stop)
-    for allowance, reason in refusal.trips:
-        locked.trip(allowance, reason)
+    for ceiling in refusal.trips:
+        assert isinstance(ceiling.owner, Allowance)
+        locked.trip(ceiling.owner, ceiling.reason)
 
 
 def _collect_once_since(began: float) -> None:
@@ -94,16 +129,16 @@ def _collect_once_since(began: float) -> None:
         gc.collect()
 
 
-def _try(run: LiveRun, claim: Claim, call_id: str, patient: bool) -> Hold | Wait | Refuse:
+def _try(run: LiveRun, claim: Claim, call_id: str, crowd: Crowd | None) -> Hold | Wait | Count | Refuse:
     """One transaction. A refusal is returned, not raised, so that the stop which it records is committed."""
     run.store.lease.reap()
     owner = run.owner()
 
-    def act(locked: LockedPosition) -> Hold | Wait | Refuse:
+    def act(locked: LockedPosition) -> Hold | Wait | Count | Refuse:
         position = locked.position
         run.row = position.runs[0]
         run.check_owner(run.row)
-        verdict = decide(position, claim.demand, patient=patient)
+        verdict = decide(position, claim.demand, crowd)
         if isinstance(verdict, Refuse):
             record_refusal(locked, verdict)
         if not isinstance(verdict, Go):
@@ -139,6 +174,7 @@ def _call_row(
         bounded=int(not demand.unbounded),
         would_refuse=would_refuse and would_refuse.value,
         held_nanos=demand.nanos.at(output),
+        expected_nanos=min(demand.expected_nanos, demand.nanos.at(output)),
         owner=owner,
         input_tokens=demand.tokens.fixed,
         cache_read_tokens=0,

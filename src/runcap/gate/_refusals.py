@@ -3,31 +3,38 @@
 from datetime import UTC, datetime
 
 from runcap._errors import Stopped
-from runcap._money import dollars, to_usd
+from runcap._money import NANOS_PER_USD, dollars, to_usd
 from runcap._status import Reason
 from runcap.gate._ceilings import Ceiling, Demand
 from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose
 from runcap.store import ALL, Allowance, Breaker, Latch
 
 _RESET = "It is a tripwire, so calls are refused until: runcap reset"
+_CENT_NANOS = NANOS_PER_USD // 100
+_USEFUL_OUTPUT_TOKENS = 16_000
 
 
-def over(ceiling: Ceiling, run_id: str, demand: Demand) -> Stopped:
+def over(ceiling: Ceiling, run_id: str, demand: Demand, *, trips: bool) -> Stopped:
     detail = f"the next call needs {_amount(ceiling, ceiling.need.at(demand.floor))}"
     if demand.unbounded and ceiling.need.per_input_token:
         detail += f" (with the allowance of unbounded_tokens under [gate], since {demand.unbounded})"
+    if demand.is_fixed:
+        detail += (
+            f" (for {demand.wanted:,} output tokens: it is signed, so only its sender can lower that cap)"
+        )
     if ceiling.reserved:
         detail += f" beside the {_amount(ceiling, ceiling.reserved)} set aside for a closing answer"
-    return _stop(ceiling, run_id, f"was reached: {_amount(ceiling, ceiling.used)} used, and {detail}")
+    happened = f"was reached: {_amount(ceiling, ceiling.used)} used, and {detail}"
+    return _stop(ceiling, run_id, happened, trips, "" if trips else _overdraft_advice(ceiling, demand))
 
 
-def cut_short(ceiling: Ceiling, run_id: str, output_cap: int, wanted: int) -> Stopped:
+def cut_short(ceiling: Ceiling, run_id: str, output_cap: int, wanted: int, *, trips: bool) -> Stopped:
     held = f" and {_amount(ceiling, ceiling.held)} held by calls in flight" if ceiling.held else ""
     detail = (
         f"cut a reply short: with {_amount(ceiling, ceiling.used)} used{held} it left room for {output_cap:,}"
         f" output tokens, and the {wanted:,} asked for need {_amount(ceiling, ceiling.need.at(wanted))}"
     )
-    return _stop(ceiling, run_id, detail)
+    return _stop(ceiling, run_id, detail, trips)
 
 
 def crowded(ceiling: Ceiling, run_id: str, seconds: float) -> Stopped:
@@ -95,13 +102,30 @@ def looping(evidence: str) -> Stopped:
     return Stopped(message, Reason.LOOP)
 
 
+def _overdraft_advice(ceiling: Ceiling, demand: Demand) -> str:
+    """Empty unless an overdraft would have spared the call."""
+    if ceiling.expected is None or not ceiling.may_borrow(now=False):
+        return ""
+    output_tokens = max(demand.floor, min(demand.wanted, _USEFUL_OUTPUT_TOKENS))
+    short = ceiling.need.at(output_tokens) - ceiling.room(now=False) + ceiling.overdraft
+    usd, owner = f"{to_usd(-(-short // _CENT_NANOS) * _CENT_NANOS):.2f}", ceiling.owner
+    if isinstance(owner, Allowance):
+        setting = f"set overdraft = {usd} on that limit"
+    else:
+        setting = f"overdraft={usd}" if owner.kind == "cap" else f"--overdraft {usd}"
+    return (
+        f" That need is the worst case, and the call is expected to cost {dollars(ceiling.expected)}, so an"
+        f" overdraft would let it go ({setting})."
+    )
+
+
 def _amount(ceiling: Ceiling, amount: int) -> str:
     if ceiling.reason == Reason.USD:
         return dollars(amount)
     return f"{amount:,} {ceiling.reason.removesuffix('s') if amount == 1 else ceiling.reason}"
 
 
-def _with_figures(message: str, ceiling: Ceiling, run_id: str) -> Stopped:
+def _with_figures(message: str, ceiling: Ceiling, run_id: str, trips: bool = False) -> Stopped:
     owner = ceiling.owner
     stop = Stopped(
         message,
@@ -110,17 +134,19 @@ def _with_figures(message: str, ceiling: Ceiling, run_id: str) -> Stopped:
     )
     if ceiling.reason == Reason.USD:
         stop.limit_usd, stop.used_usd = to_usd(ceiling.limit), to_usd(ceiling.used)
-    if isinstance(owner, Allowance) and not owner.limit.latch:
+    if isinstance(owner, Allowance) and not trips:
         stop.resets_at = owner.resets_at
     return stop
 
 
-def _stop(ceiling: Ceiling, run_id: str, happened: str) -> Stopped:
+def _stop(ceiling: Ceiling, run_id: str, happened: str, trips: bool, advice: str = "") -> Stopped:
     owner, size = ceiling.owner, _amount(ceiling, ceiling.limit)
+    if ceiling.overdraft:
+        size += f" (with an overdraft of {dollars(ceiling.overdraft)})"
     if isinstance(owner, Allowance):
-        limit = owner.limit
-        way_on = _RESET if limit.latch else owner.way_on
-        message = f"The limit of {size} {limit.per_words(owner.value)} {happened}. {way_on}"
+        way_on = _RESET if trips else owner.way_on
+        message = f"The limit of {size} {owner.limit.per_words(owner.value)} {happened}.{advice} {way_on}"
     else:
-        message = f"{whose(owner, run_id)} limit of {size} {happened}. {how_to_raise(owner, ceiling.reason)}"
-    return _with_figures(message, ceiling, run_id)
+        way_on = how_to_raise(owner, ceiling.reason)
+        message = f"{whose(owner, run_id)} limit of {size} {happened}.{advice} {way_on}"
+    return _with_figures(message, ceiling, run_id, trips)

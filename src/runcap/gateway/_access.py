@@ -2,7 +2,9 @@
 
 import hmac
 import ipaddress
+import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 from aiohttp import web
 
 from runcap._errors import RuncapError, Stopped
+from runcap._status import Reason
 from runcap.gateway._upstreams import Upstream, client_protocol
 from runcap.wire import Protocol
 
@@ -37,13 +40,14 @@ def describe(error: RuncapError) -> tuple[str, str]:
 
 
 def refusal(protocol: Protocol, error: RuncapError) -> web.Response:
-    """400 is the one status that both Claude Code and Codex show and do not retry."""
+    """400 is the one status that coding agents show and do not retry. An open breaker is worth a retry."""
     status = error.status if isinstance(error, RequestRejected) else 400
-    return web.Response(
-        status=status,
-        body=protocol.error_body(*describe(error), is_stop=status == 400),
-        headers={"content-type": "application/json", "x-should-retry": "false"},
-    )
+    headers = {"content-type": "application/json", "x-should-retry": "false"}
+    if isinstance(error, Stopped) and error.reason == Reason.BREAKER and error.resets_at:
+        seconds = max(1, math.ceil(error.resets_at.timestamp() - time.time()))
+        status, headers = 503, headers | {"x-should-retry": "true", "retry-after": str(seconds)}
+    body = protocol.error_body(*describe(error), status=status, is_stop=status == 400)
+    return web.Response(status=status, body=body, headers=headers)
 
 
 def is_loopback(host: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 
 from runcap._io import ASYNC
-from runcap.relay import Failure
+from runcap.relay import Detour, Failure
 
 _FAILURES = (
     ((aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError), Failure.NOT_STARTED),
@@ -44,8 +44,11 @@ class AiohttpAdapter:
     """`request` sends the application's request with the body that it is given."""
 
     io = ASYNC
+    can_sign = False
 
-    def __init__(self, request: Callable[[aiohttp.Payload], Awaitable[aiohttp.ClientResponse]]) -> None:
+    def __init__(
+        self, request: Callable[[aiohttp.Payload, Detour | None], Awaitable[aiohttp.ClientResponse]]
+    ) -> None:
         self._request = request
         self._body: _Body | None = None
 
@@ -53,9 +56,9 @@ class AiohttpAdapter:
     def has_written(self) -> bool:
         return self._body is not None and self._body.has_written
 
-    async def send(self, body: bytes, seconds: float | None) -> AiohttpResponse:
+    async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> AiohttpResponse:
         self._body = _Body(body)
-        return AiohttpResponse(await self._request(self._body))
+        return AiohttpResponse(await self._request(self._body, detour))
 
     def failure_of(self, error: BaseException) -> Failure | None:
         return next((failure for kinds, failure in _FAILURES if isinstance(error, kinds)), None)

@@ -2,20 +2,21 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
 from aiohttp import web
+from multidict import CIMultiDict
 from yarl import URL
 
 from runcap._errors import RuncapError, Stopped
-from runcap._io import ASYNC
 from runcap._status import Outcome
-from runcap.gate import Attempt, admit
+from runcap.gate import Attempt
 from runcap.gateway._access import RequestRejected, describe, refusal
 from runcap.gateway._aiohttp import AiohttpAdapter, AiohttpResponse
 from runcap.gateway._upstreams import Upstream
-from runcap.relay import Exchange
+from runcap.relay import Detour, Exchange, relay, shortage_behind
 from runcap.runs import LiveRun
 from runcap.wire import Endpoint
 
@@ -25,7 +26,7 @@ MAX_UPLOAD_BYTES = 2**30
 """For what passes unread. The providers take files of about 500 MB."""
 LONGEST_CALL_SECONDS = 3 * 3600
 LINGER_SECONDS = 30
-"""How long a reply is still read after its client has left: only its end tells the true cost."""
+"""How long a reply that has not begun is still waited for after its client has left."""
 
 _HOP_HEADERS = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
@@ -60,16 +61,24 @@ class Relay:
         self._protocol = upstream.protocol
         self._timeout: asyncio.Timeout | None = None
         self._stream: web.StreamResponse | None = None
+        self._adapter = AiohttpAdapter(self._send)
+        self._attempt: Attempt | None = None
         self._is_unheard = False
         self.refused: RuncapError | None = None
 
     def outlives_client(self) -> bool:
-        """Its client has left. False if nothing is held, so that it can simply be cancelled."""
+        """Its client has left. False if it can simply be cancelled, which the relay then settles.
+
+        A reply that has not begun is waited for if it will be billed anyway, since only it tells the cost.
+        """
         self._is_unheard = True
-        if self._timeout and not self._timeout.expired():
-            soon = asyncio.get_running_loop().time() + LINGER_SECONDS
-            self._timeout.reschedule(min(soon, self._timeout.when() or soon))
-        return self._timeout is not None
+        if not (self._attempt and self._timeout and self._adapter.has_written) or self._stream is not None:
+            return False
+        if self._attempt.request.stream and self._attempt.request.stops_when_closed:
+            return False
+        if not self._timeout.expired():
+            self._timeout.reschedule(asyncio.get_running_loop().time() + LINGER_SECONDS)
+        return True
 
     async def read(self) -> bytes:
         """The body of a model call."""
@@ -84,8 +93,7 @@ class Relay:
     async def metered(self, run: LiveRun, endpoint: Endpoint, body: bytes) -> web.StreamResponse:
         protocol = self._protocol = endpoint.protocol
         try:
-            attempt = await admit(run, ASYNC, endpoint, body)
-            return await (self._attempted(attempt) if attempt else self.unmetered(body))
+            return await self._attempted(run, endpoint, body)
         except Stopped as stop:
             self.refused = stop
             if self._stream is None:
@@ -112,24 +120,29 @@ class Relay:
                 raise error.__cause__ from None
             return self._lost(error, was_sent=False)
 
-    async def _attempted(self, attempt: Attempt) -> web.StreamResponse:
-        exchange = Exchange(AiohttpAdapter(self._send), attempt)
+    async def _attempted(self, run: LiveRun, endpoint: Endpoint, body: bytes) -> web.StreamResponse:
         try:
-            async with asyncio.timeout(LONGEST_CALL_SECONDS) as self._timeout:
+            async with asyncio.timeout(None) as self._timeout:
                 try:
-                    return await self._exchange(exchange)
+                    exchange = await relay(self._adapter, run, endpoint, body, admitted=self._admitted)
+                    return await (self._pass_back(exchange) if exchange else self.unmetered(body))
                 finally:
                     self._timeout = None
         except (aiohttp.ClientError, TimeoutError) as error:
-            if self._stream is not None and attempt.has_ended:
+            assert self._attempt
+            if self._stream is not None and self._attempt.has_ended:
                 return self._stream  # It broke only after its last event.
-            return self._lost(error, was_sent=attempt.outcome != Outcome.UNSENT)
+            return self._lost(error, was_sent=self._attempt.outcome != Outcome.UNSENT)
         except asyncio.CancelledError:
             self._hang_up()
             raise
 
-    async def _exchange(self, exchange: Exchange[AiohttpResponse]) -> web.StreamResponse:
-        await exchange.send()
+    def _admitted(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        if self._timeout:
+            self._timeout.reschedule(asyncio.get_running_loop().time() + LONGEST_CALL_SECONDS)
+
+    async def _pass_back(self, exchange: Exchange[AiohttpResponse]) -> web.StreamResponse:
         response = exchange.response.inner
         if response.status in _REDIRECTS:
             return self._redirected(response)
@@ -139,12 +152,15 @@ class Relay:
             )
         try:
             stream = await self._begin(response)
-            async with contextlib.aclosing(exchange.chunks()) as chunks:
-                async for chunk in chunks:
-                    await self._write(chunk)
+            if not self._is_unheard:
+                async with contextlib.aclosing(exchange.chunks()) as chunks:
+                    async for chunk in chunks:
+                        await self._write(chunk)
             return stream
         finally:
             await exchange.close()
+            if isinstance(exchange.background, asyncio.Task):
+                await exchange.background  # So that a shutdown waits for it, or cancels it.
 
     async def _invite(self, limit_bytes: int) -> None:
         request = self._request
@@ -162,18 +178,21 @@ class Relay:
             yield chunk
 
     async def _send(
-        self, data: aiohttp.Payload | bytes | AsyncIterator[bytes] | None
+        self, data: aiohttp.Payload | bytes | AsyncIterator[bytes] | None, detour: Detour | None = None
     ) -> aiohttp.ClientResponse:
         request, upstream = self._request, self._upstream
-        headers = [
+        headers = CIMultiDict(
             (name, value)
             for name, value in request.headers.items()
             if (lower := name.lower()) not in _NOT_SENT_ON and not lower.startswith("x-runcap-")
-        ]
+        )
         if isinstance(data, AsyncIterator) and request.content_length is not None:
-            headers.append(("content-length", str(request.content_length)))
-        query = request.rel_url.raw_query_string
-        url = URL(f"{upstream.base}{self._path}{'?' if query else ''}{query}", encoded=True)
+            headers["content-length"] = str(request.content_length)
+        address, query = upstream.base + self._path, request.rel_url.raw_query_string
+        if detour:
+            address, query = f"{URL(upstream.base).origin()}{detour.path}", detour.query(query)
+            detour.adapt(headers)
+        url = URL(f"{address}{'?' if query else ''}{query}", encoded=True)
         return await self._session.request(
             request.method, url, headers=headers, data=data, proxy=upstream.proxy, allow_redirects=False
         )
@@ -209,6 +228,10 @@ class Relay:
             self._hang_up()
             return self._stream
         where = f"{self._upstream.host}:{self._upstream.port} ({type(error).__name__})"
+        if not was_sent and (shortage := shortage_behind(error)):
+            message = f"runcap: The gateway itself is overloaded: {os.strerror(shortage.errno or 0)}."
+            body = self._protocol.error_body(message, "runcap_overloaded", status=503)
+            return web.Response(status=503, body=body, content_type="application/json")
         if not was_sent:
             body = self._protocol.error_body(f"runcap: Could not reach {where}.", "runcap_upstream")
             return web.Response(status=502, body=body, content_type="application/json")

@@ -1,8 +1,8 @@
 """What the relay asks of an HTTP library."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from enum import Enum
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from runcap._io import IO
 
@@ -16,6 +16,21 @@ class Failure(Enum):
     """It failed on our side before anything was written, as with an invalid header or a full pool."""
     TIMEOUT = "timeout"
     BROKEN = "broken"
+
+
+class Detour(NamedTuple):
+    """Sends a request to another path of its host, with the same credentials, to have its tokens counted."""
+
+    path: str
+
+    def query(self, original: str) -> str:
+        """The query may hold the key. Its `alt` would ask for a stream."""
+        return "&".join(part for part in original.split("&") if not part.startswith("alt="))
+
+    def adapt(self, headers: MutableMapping[str, str]) -> None:
+        headers.pop("idempotency-key", None)
+        headers["accept"] = "application/json"
+        headers["user-agent"] = f"{headers.get('user-agent', '')} runcap-count".lstrip()
 
 
 class HttpResponse(Protocol):
@@ -51,7 +66,11 @@ class HttpAdapter(Protocol[Response_co]):
     def has_written(self) -> bool:
         """Whether the last `send` began to write. If the library cannot tell, this is True."""
 
-    async def send(self, body: bytes, seconds: float | None) -> Response_co:
+    @property
+    def can_sign(self) -> bool:
+        """Whether a request that came signed can be signed again. If not, its body is never changed."""
+
+    async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> Response_co:
         """Send the request with this body, which is final, so a signature is made here and no earlier.
 
         A sync library cannot be cancelled, so it must keep each of its own timeouts within `seconds`.

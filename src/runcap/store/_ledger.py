@@ -4,7 +4,7 @@ The rules that this file keeps:
 
 - A hold is a row of `calls` with an owner. It is counted as held in its run, in every ancestor
   and in every counted period, and all of those change in one transaction.
-- Settling turns a hold into a charge, once. An assumed charge may later give way to the truth.
+- Settling turns a hold into a charge, once. An assumed charge may later give way to a better one.
 - Locks are taken in one order: periods (shared), the call, runs by id, usage, credit, the breaker.
 """
 
@@ -33,7 +33,7 @@ _UPDATE_CALL = f"UPDATE calls SET {', '.join(f'{name} = ?' for name in _SETTLED)
 
 
 class Charge(NamedTuple):
-    """What an attempt came to. With the basis `assumed`, it is charged its hold."""
+    """What an attempt came to. An `assumed` charge that gives no counts stands for the whole hold."""
 
     outcome: Outcome
     basis: Basis
@@ -45,6 +45,11 @@ class Charge(NamedTuple):
     output_tokens: int = 0
     status: int | None = None
     stop_reason: str | None = None
+    request_id: str | None = None
+
+    @property
+    def is_whole_hold(self) -> bool:
+        return self.basis == Basis.ASSUMED and not self.input_tokens
 
 
 class Health(NamedTuple):
@@ -203,7 +208,7 @@ class Ledger:
             if not rows:
                 return None
             before = CallRow(*rows[0])
-            learns = charge.basis == Basis.REPORTED or charge.outcome == Outcome.OK
+            learns = not charge.is_whole_hold or charge.outcome == Outcome.OK
             if not before.owner and not (before.outcome in (Outcome.CRASHED, Outcome.ABANDONED) and learns):
                 return None
             run = lock_runs(tx, [before.run, *before.ancestors.split()])[0]
@@ -262,7 +267,7 @@ class Ledger:
 
 def _charged(call: CallRow, charge: Charge, run: RunRow, now: float) -> CallRow:
     known: dict[str, Any] = charge._asdict() | {"outcome": charge.outcome.value, "basis": charge.basis.value}
-    if charge.basis == Basis.ASSUMED:
+    if charge.is_whole_hold:
         known |= {"nanos": call.held_nanos, "input_tokens": call.input_tokens}
         known |= {"output_tokens": call.output_tokens}
     total_nanos = run.spent_nanos + known["nanos"] - call.nanos

@@ -32,8 +32,9 @@ class Run:
 
     @property
     def usd(self) -> Decimal:
-        """Settled spend, that of nested runs included."""
-        return to_usd(self._row().spent_nanos)
+        """Settled spend, that of nested runs included. Once it has ended, open calls count at their holds."""
+        row = self._row()
+        return to_usd(row.spent_nanos + (row.held_nanos if row.ended else 0))
 
     @property
     def steps(self) -> int:

@@ -11,7 +11,7 @@ import httpx2
 
 from runcap._errors import Stopped
 from runcap._io import ASYNC, SYNC, finish, iterate
-from runcap.relay import Exchange, Failure
+from runcap.relay import Detour, Exchange, Failure
 from runcap.transport._errors import for_sdk
 
 SIGNER = "runcap_signer"
@@ -58,6 +58,7 @@ class HttpxAdapter:
         self.request = request
         self.io = ASYNC if is_async else SYNC
         self.has_written = False
+        self.can_sign = SIGNER in request.extensions
         self._handle = handle
         self._traces = traces
 
@@ -69,9 +70,15 @@ class HttpxAdapter:
         response: httpx2.Response = await sent if self.io.is_async else sent
         return response
 
-    async def send(self, body: bytes, seconds: float | None) -> HttpxResponse:
+    async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> HttpxResponse:
         self.has_written = False
         request, extensions = self.request, dict(self.request.extensions)
+        url, headers = request.url, request.headers.copy()
+        if detour:
+            query = detour.query(url.query.decode())
+            url = url.copy_with(raw_path=f"{detour.path}{'?' * bool(query)}{query}".encode())
+            detour.adapt(headers)
+            extensions["timeout"] = dict(extensions.get("timeout", {}))
         if seconds is not None:
             # The dict is changed in place, since an SDK keeps it to change it once a stream has begun.
             timeouts = extensions.setdefault("timeout", {})
@@ -79,13 +86,10 @@ class HttpxAdapter:
                 timeouts[phase] = max(min(timeouts.get(phase) or seconds, seconds), 0.001)
         if self._traces:
             extensions["trace"] = self._tracer(extensions.get("trace"))
-        headers = request.headers.copy()
         headers.pop("transfer-encoding", None)
         headers["content-length"] = str(len(body))
         stream = httpx2.ByteStream(body)
-        outgoing = httpx2.Request(
-            request.method, request.url, headers=headers, stream=stream, extensions=extensions
-        )
+        outgoing = httpx2.Request(request.method, url, headers=headers, stream=stream, extensions=extensions)
         outgoing.read()
         await _sign_again(outgoing)
         self.has_written = not self._traces
@@ -131,7 +135,7 @@ def response_of(exchange: Exchange[HttpxResponse]) -> httpx2.Response:
 class _Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __init__(self, exchange: Exchange[HttpxResponse]) -> None:
         self._exchange = exchange
-        weakref.finalize(self, exchange.attempt.orphaned)
+        weakref.finalize(self, exchange.orphaned)
 
     def __iter__(self) -> Iterator[bytes]:
         return iterate(self.__aiter__())

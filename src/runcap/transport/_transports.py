@@ -7,8 +7,8 @@ import httpx2
 
 from runcap._errors import Stopped
 from runcap._io import finish
-from runcap.gate import AgentCall, Attempt, admit, metered_endpoint
-from runcap.relay import Exchange
+from runcap.gate import AgentCall, Attempt, metered_endpoint
+from runcap.relay import relay
 from runcap.runs import LiveRun, current_run
 from runcap.transport._errors import for_sdk
 from runcap.transport._httpx import HttpxAdapter, response_of
@@ -66,16 +66,11 @@ class AsyncTransport(Guarded, httpx2.AsyncBaseTransport):
 async def _relay(adapter: HttpxAdapter, pin: Pin | None) -> httpx2.Response:
     run, request, url = pin.run if pin else current_run(), adapter.request, adapter.request.url
     try:
-        attempt = None
+        exchange = None
         port, path = url.port or (443 if url.scheme == "https" else 80), url.raw_path.decode()
         if endpoint := metered_endpoint(run, request.method, url.host, port, path, request.headers):
-            attempt = await admit(run, adapter.io, endpoint, await adapter.body(), pin and pin.agent_call())
-        if attempt is None:
-            return await adapter.pass_on(request)
-        if pin:
-            pin.admitted(attempt)
-        exchange = Exchange(adapter, attempt)
-        await exchange.send()
-        return response_of(exchange)
+            hooks = (pin.agent_call(), pin.admitted) if pin else ()
+            exchange = await relay(adapter, run, endpoint, await adapter.body(), *hooks)
+        return response_of(exchange) if exchange else await adapter.pass_on(request)
     except Stopped as stop:
         raise for_sdk(stop) from None

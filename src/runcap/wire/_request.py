@@ -164,10 +164,15 @@ class Request:
         elif self.protocol.compacts(self):
             self.unbounded = "it may have the provider compact the history"
 
+    @property
+    def may_count(self) -> bool:
+        """A quick test of whether the host's count could tighten the bound."""
+        can_count = self.endpoint.row.counts and self.takes_output_cap
+        return can_count and not (self.counted or self.bound.estimate.unbounded)
+
     def count_call(self) -> CountCall | None:
         """The call that asks the host for this request's input tokens. None if a count cannot help."""
-        can_help = self.endpoint.row.counts and self.takes_output_cap and not self.counted
-        return self.protocol.count_call(self) if can_help and not self.bound.estimate.unbounded else None
+        return self.protocol.count_call(self) if self.may_count else None
 
     def take_count(self, reply_body: bytes) -> bool:
         """Bound the request by the reply to `count_call`. Returns False if that holds no count."""
