@@ -13,6 +13,8 @@ from runcap.store import open_store
 
 APIS = ("anthropic-messages", "openai-responses", "openai-chat")
 each_api = pytest.mark.parametrize("api", APIS)
+STOPS_WHEN_CLOSED = 'hosts."127.0.0.1".like = "anthropic"'
+"""Lists the fake provider as a host that stops billing when a stream is closed."""
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

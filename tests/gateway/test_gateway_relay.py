@@ -105,7 +105,7 @@ def test_a_refusal_is_a_400_that_each_sdk_reads_and_does_not_retry(start, provid
 
 
 def test_a_reply_cut_short_by_a_lowered_cap_says_why(start, provider, ledger):
-    provider.script = Reply("An essay.", output_tokens=50_000)
+    provider.script, provider.counting = Reply("An essay.", output_tokens=50_000), Fault.status(404)
     gateway = start("--tokens", 3000)
     for api in MODELS:
         with pytest.raises((anthropic.APIError, openai.APIError), match="cut a reply short"):
@@ -192,7 +192,7 @@ def test_a_client_that_leaves_is_charged_the_true_cost(start, provider, ledger):
 
 
 def test_a_client_that_leaves_a_reply_that_never_ends_is_charged_its_hold(start, provider, ledger):
-    gateway = start(prelude="from runcap.gateway import _relay; _relay.LINGER_SECONDS = 0.2")
+    gateway = start(prelude="from runcap.relay import _exchange; _exchange.READ_ON_SECONDS = 0.2")
     provider.script = Fault.stall(Reply("word " * 200))
     gateway.open_stream().close()
     [call] = settled(ledger, 1)
@@ -255,3 +255,45 @@ def test_shutdown_lets_calls_end_and_settles_every_hold(start, provider, ledger)
         ("ok", "reported"),
     ]
     assert [(run.status, run.held_nanos) for run in ledger.runs()] == [("completed", 0)] * 2
+
+
+def test_unsent_at_the_gateway(start, ledger):
+    """The upstream accepts the connection and never answers the TLS handshake."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"https://127.0.0.1:{silent.getsockname()[1]}"
+        assert "seconds" in start("--seconds", 0.5, "--anthropic-url", address).call().text
+    assert [(call.outcome, call.usd) for call in ledger.calls()] == [("unsent", 0)]
+
+
+def test_passing_outage(start, provider, configure):
+    configure("[breaker]\nseconds = 2")
+    provider.script = [*[Fault.status(500, retry_after=0.01)] * 6, "Done."]
+    gateway = start()
+    replies = [gateway.call() for _ in range(6)]
+    assert [reply.status_code for reply in replies] == [500] * 5 + [503]
+    assert replies[-1].headers["retry-after"] in ("1", "2")
+    client = anthropic.Anthropic(base_url=gateway.url, max_retries=10)
+    message = client.messages.create(
+        model="claude-opus-5-5", max_tokens=9, messages=[{"role": "user", "content": "Hi"}]
+    )
+    assert message.content[0].text == "Done."
+
+
+def test_a_client_that_leaves_stops_the_bill_at_a_host_that_stops(start, provider, configure, ledger):
+    configure('[hosts."127.0.0.1"]\nlike = "anthropic"')
+    with type(provider)(
+        Reply("word " * 4000, output_tokens=60_000), tokens_per_second=100, close_lag=0.5
+    ) as host:
+        stream = start("--anthropic-url", host.url).open_stream(max_tokens=64_000)
+        next(stream.iter_lines())
+        stream.close()
+        [call] = settled(ledger, 1)
+        wait_until(lambda: host.requests[0].abandoned)
+    assert 0 < host.bill <= call.usd < call.held_usd / 5
+
+
+def test_a_big_prompt_is_counted_at_the_upstream(start, provider, ledger):
+    messages = [{"role": "user", "content": "abcd" * 20_000}]
+    assert start("--usd", 0.25).call(messages=messages).is_success
+    [count] = provider.counts
+    assert (count.headers["authorization"], ledger.usd()) == ("Bearer sk-secret-key", provider.bill)

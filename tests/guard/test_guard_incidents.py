@@ -13,7 +13,20 @@ from decimal import Decimal
 
 import httpx2
 import pytest
-from guarded import arrived, bare, body, client_for, create, each_api, holds, noise, post, refusal, stored
+from guarded import (
+    STOPS_WHEN_CLOSED,
+    arrived,
+    bare,
+    body,
+    client_for,
+    create,
+    each_api,
+    holds,
+    noise,
+    post,
+    refusal,
+    stored,
+)
 from support import python, wait_until
 
 import runcap
@@ -225,13 +238,16 @@ def test_dropped_stream_and_polite_cut(fake, api, fault):
         list(create(client_for(fake, api), api, stream=True))
     [call] = run.calls
     assert (call.basis, run.steps) == ("assumed", 0)
-    assert call.usd == call.held_usd >= fake.bill > 0
+    assert call.held_usd >= call.usd >= fake.bill > 0
+    assert call.usd == call.held_usd or call.outcome == "error"
 
 
 @pytest.mark.parametrize("events_read", [0, 1])
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize("api", ["anthropic-messages", "openai-chat"])
-def test_a_stream_dropped_by_its_reader_is_charged_before_the_run_ends(fake, api, is_async, events_read):
+def test_a_stream_dropped_by_its_reader_is_charged_before_the_run_ends(
+    fake, configure, api, is_async, events_read
+):
     async def main():
         stream = create(client_for(fake, api, is_async=is_async), api, stream=True)
         stream = await stream if is_async else stream
@@ -241,10 +257,11 @@ def test_a_stream_dropped_by_its_reader_is_charged_before_the_run_ends(fake, api
         gc.collect()
         await asyncio.to_thread(wait_until, lambda: run.usd, 10)
 
+    configure(STOPS_WHEN_CLOSED)
     fake.script = Fault.stall()
     with runcap.cap(usd=1) as run:
         asyncio.run(main())
-    assert run.usd == run.calls[0].held_usd >= fake.bill
+    assert run.calls[0].held_usd >= run.usd >= fake.bill
 
 
 def test_a_stream_read_after_its_run_is_charged_what_it_cost(each_store, fake):

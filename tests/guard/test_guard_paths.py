@@ -9,7 +9,20 @@ from decimal import Decimal
 import httpx2
 import pydantic
 import pytest
-from guarded import HELLO, bare, body, client_for, create, each_api, holds, items, post, refusal, resolved
+from guarded import (
+    HELLO,
+    STOPS_WHEN_CLOSED,
+    bare,
+    body,
+    client_for,
+    create,
+    each_api,
+    holds,
+    items,
+    post,
+    refusal,
+    resolved,
+)
 
 import runcap
 from runcap.testing import FakeProvider, Fault, Reply, ToolCall
@@ -221,13 +234,14 @@ def test_a_chat_stream_shows_its_usage_chunk_only_if_asked(fake, asked):
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @each_api
-def test_a_stream_arrives_before_it_ends(fake, api, is_async):
+def test_a_stream_arrives_before_it_ends(fake, configure, api, is_async):
     async def main():
         stream = await resolved(create(client_for(fake, api, is_async=is_async), api, stream=True))
         while "first" not in str(await anext(stream) if is_async else next(stream)):
             pass
         await resolved(stream.close())
 
+    configure(STOPS_WHEN_CLOSED)
     fake.script = Fault.stall("first " + "and then some more " * 20)
     with runcap.cap(usd=1) as run:
         asyncio.run(main())

@@ -50,7 +50,7 @@ def test_a_swallowed_stop_still_stops(each_store, fake):
     http = bare()
     with runcap.cap(usd="0.10") as run:
         post(http)
-        first = refusal(post, http, text=noise(20_000))
+        first = refusal(post, http, text=noise(80_000))
         assert refusal(post, http).message == first.message
         with runcap.cap(usd=5):
             assert refusal(post, http).scope == f"ancestor:{run.id}"

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -71,6 +71,8 @@ class Attempt:
         self.outcome = Outcome.PENDING
         self.next_form: BodyForm | None = None
         """Set if the request is worth sending again in another form."""
+        self.after_settling: Callable[[], Awaitable[None]] | None = None
+        """For whoever must keep a client open while this attempt's stream is read in the background."""
         self._io = io
         self._hold = hold
         self._pricer = pricer
@@ -184,6 +186,8 @@ class Attempt:
                 self._learn_from_answer(reply)
         healthy = self._healthy(outcome, reply) if fault else None
         await self.run.store.do(self._io, lambda: self._record(charge, healthy))
+        if self.after_settling:
+            await self.after_settling()
 
     def _charge(self, outcome: Outcome, reply: Reply) -> Charge:
         if reply.usage:

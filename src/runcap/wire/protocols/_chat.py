@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from runcap._hosts import UNLISTED, Host
+from runcap._hosts import Host
 from runcap._text import parse_arguments
 from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
 from runcap.wire._failures import failure
@@ -82,7 +82,6 @@ class Chat(Protocol):
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
         request.stream = bool(fields.get("stream"))
-        request.stops_when_closed |= request.endpoint.row is UNLISTED and is_openai(request.known_model.name)
         request.unmetered = next((key for key in ("background", "deferred") if fields.get(key)), None)
         request.choices = max(1, count_at(fields, "n"), count_at(fields, "best_of"))
         request.tier = None if (tier := fields.get("service_tier")) in (None, "auto") else str(tier)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from runcap._hosts import UNLISTED
 from runcap._text import parse_arguments
 from runcap.wire._estimate import DEFAULT_SEARCHES, HIDDEN_PROMPT_TOKENS, InputEstimate, SafeFields
 from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text, listed
@@ -105,7 +104,6 @@ class Messages(Protocol):
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
         request.stream = bool(fields.get("stream"))
-        request.stops_when_closed |= request.endpoint.row is UNLISTED
         request.tier = as_text(fields.get("speed")) or None
         request.region = request.region or as_text(fields.get("inference_geo")) or None
         request.lowest_cap = count_at(fields, "thinking", "budget_tokens") + 1

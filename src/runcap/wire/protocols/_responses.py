@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from runcap._hosts import UNLISTED
 from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
 from runcap.wire._failures import failure
 from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump, dump_text, listed
@@ -110,7 +109,6 @@ class Responses(Protocol):
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
         request.stream = bool(fields.get("stream"))
-        request.stops_when_closed |= request.endpoint.row is UNLISTED
         request.unmetered = "background" if fields.get("background") else None
         request.tier = None if (tier := fields.get("service_tier")) in (None, "auto") else str(tier)
         request.takes_output_cap = not request.endpoint.path.endswith("/compact")
