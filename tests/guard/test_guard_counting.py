@@ -133,7 +133,7 @@ def cached_session(provider, misses_from=None, **limits):
 @pytest.fixture
 def caching(configure, fake):
     configure("prices.cached = { input = 3, output = 15, cache_read = 0.3, cache_write = 3.75 }")
-    with FakeProvider(prices={"cached": (3, 15)}) as provider:
+    with FakeProvider(prices={"cached": (3, 15, 0.3, 3.75)}) as provider:
         yield provider
 
 

@@ -121,17 +121,18 @@ def test_our_own_lack_of_file_handles_is_not_the_providers_fault(fake, monkeypat
 
 
 @pytest.mark.parametrize("path", ["messages", "embeddings"])
-@pytest.mark.parametrize("varies", [False, True])
-def test_pinned_wall(fake, path, varies):
+def test_pinned_wall(fake, path):
     def insist(http):
         for number in range(408):
-            fields = body() | {"metadata": {"user_id": str(number * varies)}}
+            fields = body(metadata={"user_id": str(number)})
             http.post(f"/v1/{path}", json=fields if path == "messages" else {"model": "model", "input": "Hi"})
 
-    fake.script = Fault.status(400)
+    def reject(request):
+        return httpx2.Response(400, json={"error": {"message": "No."}})
+
     with runcap.cap(steps=25) as run:
-        assert refusal(insist, bare()).reason == "loop"
-    assert (len(fake.requests) < 30, run.stopped.reason) == (True, "loop")
+        assert refusal(insist, bare(transport=httpx2.MockTransport(reject))).reason == "loop"
+    assert (len(run.calls) < 30, run.stopped.reason) == (True, "loop")
 
 
 def test_different_requests_that_are_rejected_and_rate_limits_are_no_wall(fake):

@@ -84,7 +84,7 @@ def test_one_drop(stopping, fault):
         http.base_url = stopping.url
         with contextlib.suppress(Exception):
             post(http, 200_000, stream=True)
-        assert "Done." in post(http, 200_000, stream=True).text
+        assert "message_stop" in post(http, 200_000, stream=True).text
     assert run.calls[0].held_usd > Decimal("1.99")
     assert stopping.bill <= run.usd <= stopping.bill + slack_for(run.calls[:1])
 

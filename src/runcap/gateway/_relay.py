@@ -159,8 +159,10 @@ class Relay:
             return stream
         finally:
             await exchange.close()
-            if isinstance(exchange.background, asyncio.Task):
-                await exchange.background  # So that a shutdown waits for it, or cancels it.
+            if isinstance(reading_on := exchange.background, asyncio.Task):
+                if not self._is_unheard:
+                    reading_on.cancel()  # It is the gateway that gives up, as when it shuts down.
+                await asyncio.gather(reading_on, return_exceptions=True)
 
     async def _invite(self, limit_bytes: int) -> None:
         request = self._request
