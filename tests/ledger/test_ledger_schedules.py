@@ -1,4 +1,4 @@
-"""Seeded schedules of holds, settlements, crashes, nested runs and period changes, against a reference model.
+"""Seeded schedules of holds, overdrafts, charges, crashes, nesting and periods, against a reference model.
 
 For a long run: python tests/ledger/test_ledger_schedules.py SCHEDULES [FIRST_SEED]
 """
@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -30,12 +31,12 @@ from runcap.testing import scratch
 CENT = 10**7
 HOUR, DAY = 3600, 86400
 START = 20_000 * DAY + 22 * HOUR
-HOURLY, DAILY_PER_USER, FLOOR = 100, 120, 5
+HOURLY, HOURLY_OVERDRAFT, DAILY_PER_USER, FLOOR = 100, 30, 120, 5
 """Amounts are in cents, and an output token costs one."""
 SETTINGS = f"""
 timezone = "UTC"
 limits = [
-    {{ per = "hour", usd = {HOURLY / 100} }},
+    {{ per = "hour", usd = {HOURLY / 100}, overdraft = {HOURLY_OVERDRAFT / 100} }},
     {{ per = "day", each = "user", usd = {DAILY_PER_USER / 100}, latch = true }},
 ]
 store.lease_seconds = 1e9
@@ -49,6 +50,7 @@ seen = Counter()
 class Run:
     live: object
     limit: int | None
+    overdraft: int
     user: str
     parent: "Run | None"
     stopped_by: str | None = None
@@ -65,10 +67,24 @@ class Call:
     worker: Store
     time: int
     held: int
+    expected: int
     billed: int
     """What the provider charges for it, which the ledger may never learn."""
     charged: int | None = None
     may_learn: bool = True
+
+
+class Limit(NamedTuple):
+    name: str
+    size: int
+    overdraft: int
+    calls: list[Call]
+
+    def room(self, expected, beside_others):
+        """Only a call whose expected cost fits the limit may borrow the overdraft."""
+        others = [call for call in self.calls if call.charged is None and beside_others]
+        may_borrow = spent(self.calls) + expected + sum(call.expected for call in others) <= self.size
+        return self.size + self.overdraft * may_borrow - spent(self.calls) - held(others)
 
 
 class Model:
@@ -78,29 +94,36 @@ class Model:
         self.now, self.calls, self.runs, self.latched = START, [], [], set()
 
     def limits(self, run):
-        """Each limit on this run now, as its name, its size and the calls that count against it."""
+        """Each limit on this run now, with the calls that count against it."""
         for one in run.family:
             if one.limit is not None:
-                yield "run", one.limit, self.under(one)
-        yield "hour", HOURLY, [call for call in self.calls if call.time // HOUR == self.now // HOUR]
+                yield Limit("run", one.limit, one.overdraft, self.under(one))
+        this_hour = [call for call in self.calls if call.time // HOUR == self.now // HOUR]
+        yield Limit("hour", HOURLY, HOURLY_OVERDRAFT, this_hour)
         today = (call for call in self.calls if call.time // DAY == self.now // DAY)
-        yield "day", DAILY_PER_USER, [call for call in today if call.run.user == run.user]
+        yield Limit("day", DAILY_PER_USER, 0, [call for call in today if call.run.user == run.user])
 
     def under(self, run):
         return [call for call in self.calls if run in call.run.family]
 
-    def decide(self, run, fixed, wanted):
+    def decide(self, run, fixed, wanted, expected):
         """The output cap that a call gets, or why it gets none."""
         stops = [one.stopped_by for one in reversed(run.family) if one.stopped_by]
         if stops or run.user in self.latched:
             run.stopped_by = run.stopped_by or (stops or ["day"])[0]
             return "stopped"
-        rooms = [(name, size - fixed - spent(calls), held(calls)) for name, size, calls in self.limits(run)]
-        if reached := [name for name, room, _ in rooms if room < FLOOR]:
-            run.stopped_by = reached[0]
-            self.latched |= {run.user} if "day" in reached else set()
+        limits = list(self.limits(run))
+        if refusing := [one for one in limits if one.room(expected, beside_others=False) - fixed < FLOOR]:
+            names = [one.name for one in refusing]
+            # The tripwire trips once 80% of it is spent, unless a narrower limit refuses the call anyway.
+            if "day" in names and "run" not in names and spent(limits[-1].calls) >= 0.8 * DAILY_PER_USER:
+                self.latched.add(run.user)
+                seen["tripped"] += 1
+            elif names == ["day"]:
+                return "stopped"
+            run.stopped_by = names[0]
             return "stopped"
-        room = min(room - in_flight for _, room, in_flight in rooms)
+        room = min(one.room(expected, beside_others=True) for one in limits) - fixed
         return "crowded" if room < FLOOR else min(room, wanted)
 
     def lift(self, name, users=("a", "b")):
@@ -117,9 +140,12 @@ def held(calls):
     return sum(call.held for call in calls if call.charged is None)
 
 
-OPENINGS = list(product((None, 0, 1, -1), (None, 30, 70, 150), "ab"))
-HOLDS = list(product(range(4), (0, 1), (0, 3, 25), (5, 20, 45, 200), (1, 0.5, 0)))
-ENDINGS = list(product(range(4), (Outcome.OK, Outcome.UNSENT, Outcome.TIMEOUT, Outcome.ABANDONED)))
+OPENINGS = list(product((None, 0, 1, -1), (None, 30, 70, 150), (0, 40), "ab"))
+HOLDS = list(product(range(4), (0, 1), (0, 3, 25), (5, 20, 45, 200), (1, 0.5, 0), (2, 30)))
+ENDINGS = [
+    *product(range(4), (Outcome.OK, Outcome.UNSENT, Outcome.TIMEOUT, Outcome.ABANDONED), [False]),
+    *product(range(4), (Outcome.CUT, Outcome.ABANDONED), [True]),
+]
 MOVES = [
     *[("open", OPENINGS)] * 2,
     *[("call", HOLDS)] * 3,
@@ -170,58 +196,79 @@ class Schedule(RuleBasedStateMachine):
             seen["moves"] += 1
 
     def open(self, choice):
-        (nest, limit, user), runs = choice, self.model.runs
+        (nest, limit, overdraft, user), runs = choice, self.model.runs
         parent = runs[nest % len(runs)] if runs and nest is not None else None
-        plan = Plan("cap", only(limit and limit / 100), labels=None if parent else {"user": user})
+        overdraft = overdraft if limit else 0
+        plan = Plan(
+            "cap",
+            only(limit and limit / 100, overdraft=overdraft / 100),
+            labels=None if parent else {"user": user},
+        )
         live = finish(open_run(SYNC, plan, parent and parent.live))
-        runs.append(Run(live, limit, parent.user if parent else user, parent))
+        runs.append(Run(live, limit, overdraft, parent.user if parent else user, parent))
         seen["nested runs"] += parent is not None
 
     def call(self, choice):
-        which, worker, fixed, wanted, share = choice
+        which, worker, fixed, wanted, share, expected = choice
         run = self.model.runs[~which % len(self.model.runs)]
         live = copy.copy(run.live)
         live.store = self.workers[worker]
-        claim = Claim(Demand(Need(fixed * CENT, CENT), Need(1, 1), wanted, FLOOR), "api", "host", "model")
+        demand = Demand(Need(fixed * CENT, CENT), Need(1, 1), wanted, FLOOR, expected_nanos=expected * CENT)
+        claim = Claim(demand, "api", "host", "model")
         try:
             placed = finish(hold(live, SYNC, new_call_id(), lambda: claim, wait_seconds=0))
             answer = placed.verdict.output_tokens
         except runcap.Stopped as stop:
             answer = "crowded" if "in flight" in stop.message else "stopped"
-        expected = self.model.decide(run, fixed, wanted)
+        due = self.model.decide(run, fixed, wanted, expected)
         if isinstance(answer, int):
             most = fixed + answer
             self.model.calls.append(
-                Call(placed.call.id, run, live.store, self.model.now, most, int(most * share))
+                Call(
+                    placed.call.id,
+                    run,
+                    live.store,
+                    self.model.now,
+                    most,
+                    min(expected, most),
+                    int(most * share),
+                )
             )
-            for name, size, calls in self.model.limits(run):
-                assert sum(call.billed for call in calls) <= size, f"The bill passed the {name} limit."
+            for name, size, overdraft, calls in self.model.limits(run):
+                bill = sum(call.billed for call in calls)
+                assert bill <= size + overdraft, f"The bill passed the {name} limit."
+                seen["borrowed"] += spent(calls) + held(calls) > size
         seen[answer if isinstance(answer, str) else "whole" if answer == wanted else "lowered"] += 1
-        assert answer == expected
+        assert answer == due
 
     def call_and_settle(self, choice):
         before = len(self.model.calls)
         self.call(choice)
         if len(self.model.calls) > before:
-            self.settle((0, Outcome.OK))
+            self.settle((0, Outcome.OK, False))
 
     def settle(self, choice):
         """Any call, so also one that is settled already, or whose worker was given up for dead."""
-        (which, outcome), calls = choice, self.model.calls
+        (which, outcome, is_timed), calls = choice, self.model.calls
         if not calls:
             return
         call = calls[~which % len(calls)]
-        is_known = outcome in (Outcome.OK, Outcome.UNSENT)
-        cost = call.billed if outcome == Outcome.OK else 0
-        self.store.ledger.settle(
-            call.id, Charge(outcome, Basis.REPORTED if is_known else Basis.ASSUMED, cost * CENT)
-        )
-        if is_known and call.may_learn:
-            seen["settled" if call.charged is None else "corrected"] += 1
-            call.charged, call.billed, call.may_learn = cost, cost, False
-        elif call.charged is None:
-            seen["assumed"] += 1
-            call.charged, call.may_learn = call.held, outcome == Outcome.ABANDONED
+        if is_timed:
+            # An interrupted stream is charged a ceiling between its bill and its hold.
+            cost = (call.billed + call.held) // 2
+            charge = Charge(outcome, Basis.ASSUMED, cost * CENT, input_tokens=1)
+        elif outcome in (Outcome.OK, Outcome.UNSENT):
+            cost = call.billed if outcome == Outcome.OK else 0
+            charge = Charge(outcome, Basis.REPORTED, cost * CENT)
+        else:
+            cost, charge = None, Charge(outcome, Basis.ASSUMED)
+        self.store.ledger.settle(call.id, charge)
+        if call.charged is None or (call.may_learn and cost is not None):
+            kind = "timed" if is_timed else "assumed" if cost is None else "settled"
+            seen[kind if call.charged is None else "corrected"] += 1
+            call.charged = call.held if cost is None else cost
+            call.billed = 0 if outcome == Outcome.UNSENT else call.billed
+            call.may_learn = outcome == Outcome.ABANDONED
 
     def crash(self, worker):
         dead, self.workers[worker] = self.workers[worker], self.new_worker()
@@ -260,6 +307,7 @@ class Schedule(RuleBasedStateMachine):
         for run, row in zip(model.runs, rows, strict=True):
             calls = model.under(run)
             assert (row.spent_nanos, row.held_nanos) == (spent(calls) * CENT, held(calls) * CENT)
+            assert row.expected_nanos == sum(call.expected for call in calls if call.charged is None) * CENT
             assert bool(row.stop_reason) == bool(run.stopped_by)
         used = {
             one.name: one.used
@@ -267,7 +315,7 @@ class Schedule(RuleBasedStateMachine):
             for one in found
         }
         for run in model.runs:
-            for name, _, calls in list(model.limits(run))[-2:]:
+            for name, _, _, calls in list(model.limits(run))[-2:]:
                 totals = used.get(name if name == "hour" else f"day:user={run.user}", (0, 0))
                 assert totals[:2] == (spent(calls) * CENT, held(calls) * CENT)
 
@@ -295,16 +343,18 @@ def test_the_ledger_agrees_with_its_model(each_store, configure):
     configure(SETTINGS)
     seen.clear()
     run_schedules(150 if each_store == "sqlite" else 40)
-    assert all(seen[kind] for kind in ("lowered", "crowded", "stopped", "crashed", "nested runs", "new days"))
+    kinds = ("lowered", "crowded", "stopped", "crashed", "nested runs", "new days", "borrowed", "timed")
+    assert all(seen[kind] for kind in (*kinds, "corrected"))
 
 
 def test_the_schedules_fail_when_the_hold_is_removed(configure, monkeypatch):
     configure(SETTINGS)
     counts = _ledger._counts
     monkeypatch.setattr(_ledger, "_counts", lambda call: counts(call)._replace(held_nanos=0))
-    # Without the comparison of totals, only what calls are admitted can give it away.
+    # Neither totals nor verdicts are compared with the model, so only the true bill can give it away.
     monkeypatch.setattr(Schedule, "compare", lambda self: None)
-    with pytest.raises(AssertionError):
+    monkeypatch.setattr(Model, "decide", lambda *_: mock.ANY)
+    with pytest.raises(AssertionError, match="The bill passed"):
         run_schedules(150)
 
 
