@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from runcap.tools import Context, tool
     from runcap.tools._browser import browser_tool
     from runcap.tools._mcp import mcp_tools
-    from runcap.transport import Run, cap, guard
+    from runcap.transport import Run, cap, guard, install
 
 __all__ = [
     "Agent",
@@ -39,6 +39,7 @@ __all__ = [
     "cap",
     "complete_text",
     "guard",
+    "install",
     "mcp_tools",
     "remaining",
     "remove_limit",
@@ -58,7 +59,7 @@ _HOMES = {
     "tools": ["Context", "tool"],
     "tools._browser": ["browser_tool"],
     "tools._mcp": ["mcp_tools"],
-    "transport": ["Run", "cap", "guard"],
+    "transport": ["Run", "cap", "guard", "install"],
 }
 
 if not TYPE_CHECKING:

@@ -310,10 +310,8 @@ def test_a_pinned_copy_leaves_the_original_open_and_unguarded(fake):
 
 
 def test_what_cannot_be_guarded_is_named(fake):
-    old = type("Client", (), {"__module__": "httpx"})()
-    for client, words in ((object(), "not object"), (old, "old httpx")):
-        with pytest.raises(runcap.UsageError, match=words):
-            runcap.guard(client)
+    with pytest.raises(runcap.UsageError, match=r"not object.*runcap\.install"):
+        runcap.guard(object())
 
 
 def test_a_thread_is_outside_the_run_and_is_told_so(fake):

@@ -181,7 +181,7 @@ class Schedule(RuleBasedStateMachine):
 
     def new_worker(self):
         """Stands for a process: it has a lease of its own, but no thread that would act between steps."""
-        worker = Store(self.store.database)
+        worker = Store(self.store.database, self.store.location)
         worker.lease._thread = mock.sentinel.none
         return worker
 

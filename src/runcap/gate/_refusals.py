@@ -67,7 +67,8 @@ def broken(breaker: Breaker, now: float) -> Stopped:
 def no_run() -> Stopped:
     return Stopped(
         "This call is outside any run, so nothing would cap it. Make it inside `with runcap.cap(usd=...) as"
-        " run:`. A run follows asyncio tasks but not threads: in a thread, use `run.guard(client)`.",
+        " run:`. A run follows asyncio tasks but not threads: in a thread, use `run.guard(client)`, or call"
+        " runcap.install() first.",
         Reason.NO_RUN,
     )
 

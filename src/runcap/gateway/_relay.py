@@ -14,9 +14,9 @@ from runcap._errors import RuncapError, Stopped
 from runcap._status import Outcome
 from runcap.gate import Attempt
 from runcap.gateway._access import RequestRejected, describe, refusal
-from runcap.gateway._aiohttp import AiohttpAdapter, AiohttpResponse
 from runcap.gateway._upstreams import Upstream
 from runcap.relay import Detour, Exchange, relay, shortage_behind
+from runcap.relay.aiohttp_adapter import AiohttpAdapter, AiohttpResponse
 from runcap.runs import LiveRun
 from runcap.wire import Endpoint
 

@@ -1,7 +1,16 @@
 """Open, nest, stop and find the current run."""
 
 from runcap._status import EXEC_VARIABLE
-from runcap.runs._current import Block, caller, current_run, enter, leave, parent_for, set_current_run
+from runcap.runs._current import (
+    Block,
+    caller,
+    current_run,
+    enter,
+    leave,
+    parent_for,
+    set_current_run,
+    working_in,
+)
 from runcap.runs._live import LiveRun
 from runcap.runs._open import (
     STOPPED_ALL,
@@ -17,6 +26,7 @@ from runcap.runs._open import (
     task_hash,
     with_store,
 )
+from runcap.runs._process import Installation, RunAddress, address_of, installation, run_at, set_installation
 from runcap.runs._tenants import (
     Balance,
     account_of,
@@ -26,6 +36,7 @@ from runcap.runs._tenants import (
     remove_limit,
     set_limit,
 )
+from runcap.runs._threads import parent_process_id, warn_if_parent_is_capped
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 
 __all__ = [
@@ -33,25 +44,32 @@ __all__ = [
     "STOPPED_ALL",
     "Balance",
     "Block",
+    "Installation",
     "LiveRun",
     "Plan",
+    "RunAddress",
     "account_of",
     "add_credit",
+    "address_of",
     "caller",
     "current_run",
     "ending_for",
     "enter",
     "how_to_raise",
+    "installation",
     "leave",
     "limit_columns",
     "open_run",
     "parent_for",
+    "parent_process_id",
     "refuse_inside_exec",
     "remaining",
     "remove_limit",
     "resume_run",
+    "run_at",
     "scope_of",
     "set_current_run",
+    "set_installation",
     "set_limit",
     "stop",
     "stop_all",
@@ -59,6 +77,8 @@ __all__ = [
     "stop_of",
     "surroundings",
     "task_hash",
+    "warn_if_parent_is_capped",
     "whose",
     "with_store",
+    "working_in",
 ]

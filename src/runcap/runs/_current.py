@@ -7,6 +7,7 @@ whatever runs above that frame on the stack.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import sys
@@ -17,6 +18,7 @@ from itertools import dropwhile
 from types import CodeType, FrameType
 
 from runcap.runs._live import LiveRun
+from runcap.runs._process import installation
 
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ENTERING = frozenset({"__enter__", "__aenter__", "enter_context", "enter_async_context"})
@@ -51,11 +53,21 @@ def current_run() -> LiveRun | None:
     is_by_hand = (
         block and block.is_open and block.generator and block.generator[1].co_flags & inspect.CO_GENERATOR
     )
-    return block.run if block and is_by_hand else None
+    return block.run if block and is_by_hand else _process_run()
 
 
 def set_current_run(run: LiveRun | None) -> None:
     _current.set(Block(run) if run else None)
+
+
+@contextlib.contextmanager
+def working_in(run: LiveRun | None) -> Iterator[None]:
+    """For one task of a pool, whose thread goes on to other runs' tasks."""
+    token = _current.set(Block(run) if run else None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def parent_for(frame: FrameType) -> tuple[LiveRun | None, _FrameKey | None]:
@@ -64,7 +76,7 @@ def parent_for(frame: FrameType) -> tuple[LiveRun | None, _FrameKey | None]:
     if generator is None:
         return current_run(), None
     block = _current_block()
-    return block.run if block else None, generator
+    return block.run if block else _process_run(), generator
 
 
 def enter(run: LiveRun, generator: _FrameKey | None) -> Block:
@@ -97,6 +109,11 @@ def caller() -> object:
     loop = asyncio._get_running_loop()
     task = loop and asyncio.current_task(loop)
     return id(task) if task else threading.get_ident()
+
+
+def _process_run() -> LiveRun | None:
+    installed = installation()
+    return installed.run if installed else None
 
 
 def _current_block() -> Block | None:

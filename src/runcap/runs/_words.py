@@ -21,8 +21,8 @@ def how_to_raise(run: RunRow, limit: Reason) -> str:
     if run.kind == "agent":
         return f"To go on, resume with a higher limit: runcap resume {run.id} --{limit} N"
     command = f"runcap raise {run.id} --{limit} N"
-    if run.kind == "cap":
-        return f"Raise {limit} in runcap.cap() to go on, or while it is open: {command}"
+    if run.kind in ("cap", "install"):
+        return f"Raise {limit} in runcap.{run.kind}() to go on, or while it is open: {command}"
     if run.kind == "gateway":
         return f"To go on: {command}" if run.key else f"Raise the gateway's --{limit} to go on."
     return (

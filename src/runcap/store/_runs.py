@@ -332,6 +332,8 @@ def _is_raised(owner: RunRow, limits: dict[str, Any], stopped: RunRow) -> bool:
 
 def _count_descendant(tx: Transaction, ancestors: list[RunRow], nesting: Nesting) -> str | None:
     """Count a new run in its family, or say why there is no room for it."""
+    # A program that has room without `install` has the same room with it.
+    ancestors = [run for run in ancestors if run.kind != "install"]
     if len(ancestors) > nesting.max_depth:
         return f"Runs may nest {nesting.max_depth} deep. To allow more, set max_depth under [gate]."
     # A cap around a batch is the program's own loop, not a fan-out, so each item is a family of its own.

@@ -32,7 +32,8 @@ _KEYWORDS = re.compile(
 
 
 class Store:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, location: str) -> None:
+        self.location = location
         self.database = database
         self.ledger = Ledger(database)
         self.limits = Limits(database)
@@ -80,18 +81,19 @@ def is_postgres(location: str) -> bool:
     return bool(_POSTGRES_URL.match(location) or ("://" not in location and _KEYWORDS.match(location)))
 
 
-def open_store() -> Store:
-    """The store that `RUNCAP_STORE` names, or the user's own. Opened once per process."""
+def open_store(location: str | None = None) -> Store:
+    """The store at that location, or else the one in `RUNCAP_STORE` or the user's own. It is opened once."""
+    location = location or store_location()
     with _opening:
-        store = store_if_open()
+        store = store_if_open(location)
         if store is None:
-            store = _stores[store_location()] = Store(_connect(store_location()))
+            store = _stores[location] = Store(_connect(location), location)
         return store
 
 
-def store_if_open() -> Store | None:
+def store_if_open(location: str | None = None) -> Store | None:
     """What `open_store` would give, if that takes no wait."""
-    store = _stores.get(store_location())
+    store = _stores.get(location or store_location())
     return None if store is None or store.database.is_gone() else store
 
 

@@ -14,8 +14,8 @@ from runcap._money import Dollars, to_usd
 from runcap.loops import Policy, check_policy
 from runcap.runs import Block, LiveRun, Plan, ending_for, enter, leave, open_run, parent_for, stop_of
 from runcap.store import RunRow
+from runcap.transport._capture import Pin
 from runcap.transport._guard import Client, pinned
-from runcap.transport._transports import Pin
 
 
 class Run:
@@ -95,6 +95,13 @@ class Run:
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         await self._exit(ASYNC, error)
+
+
+def run_of(live: LiveRun) -> Run:
+    """The public face of a run that is open already."""
+    run = Run(Plan(live.row.kind, only(None, None, None, None)), live.loops)
+    run._block = Block(live)
+    return run
 
 
 def cap(

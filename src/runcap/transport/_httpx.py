@@ -1,35 +1,39 @@
-"""The relay's adapter for httpx2."""
+"""Capture for httpx2 and httpx, which have the same interface. Neither is imported here."""
 
 import contextlib
-import inspect
 import socket
-import weakref
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from typing import Any
+from functools import cache, partial
+from types import ModuleType
+from typing import Any, Self
 
-import httpx2
-
-from runcap._errors import Stopped
 from runcap._io import ASYNC, SYNC, finish, iterate
-from runcap.relay import Detour, Exchange, Failure
-from runcap.transport._errors import for_sdk
+from runcap.relay import Failure
+from runcap.transport._capture import Caught, Guard, Metered, Outgoing, capture, is_watched
+from runcap.transport._patching import clone, patch
 
-SIGNER = "runcap_signer"
-"""The extension in which a request carries the function of its SDK that signs it."""
-_SIGNATURE_HEADERS = ("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
-_FAILURES = (
-    ((httpx2.ConnectError, httpx2.ConnectTimeout), Failure.UNREACHABLE),
-    (
-        (httpx2.LocalProtocolError, httpx2.PoolTimeout, httpx2.ProxyError, httpx2.UnsupportedProtocol),
-        Failure.NOT_STARTED,
-    ),
-    (httpx2.TimeoutException, Failure.TIMEOUT),
-    (httpx2.RequestError, Failure.BROKEN),
-)
+LIBRARIES = ("httpx2", "httpx")
+_FAILURES = {
+    "ConnectError": Failure.UNREACHABLE,
+    "ConnectTimeout": Failure.UNREACHABLE,
+    "LocalProtocolError": Failure.NOT_STARTED,
+    "PoolTimeout": Failure.NOT_STARTED,
+    "ProxyError": Failure.NOT_STARTED,
+    "UnsupportedProtocol": Failure.NOT_STARTED,
+    "TimeoutException": Failure.TIMEOUT,
+    "RequestError": Failure.BROKEN,
+}
 
 
-class HttpxResponse:
-    def __init__(self, response: httpx2.Response, is_async: bool) -> None:
+def library_of(client: object) -> ModuleType | None:
+    """The package that this is a client of, if it is one of the two."""
+    loaded = filter(None, map(sys.modules.get, LIBRARIES))
+    return next((one for one in loaded if isinstance(client, one.Client | one.AsyncClient)), None)
+
+
+class _Response:
+    def __init__(self, response: Any, is_async: bool) -> None:
         self.inner = response
         self.status = response.status_code
         self.headers = response.headers
@@ -49,54 +53,70 @@ class HttpxResponse:
                 socket.socket.shutdown(network.get_extra_info("socket"), socket.SHUT_RDWR)
 
 
-class HttpxAdapter:
-    """`handle` is the method of the transport underneath, and `traces` says if that reports its steps."""
+class _Request(Caught[_Response]):
+    """`handle` is the method of `transport` that sends a request."""
 
     def __init__(
-        self, request: httpx2.Request, handle: Callable[[httpx2.Request], Any], is_async: bool, traces: bool
+        self, library: ModuleType, transport: Any, handle: Callable[[Any], Any], request: Any, is_async: bool
     ) -> None:
-        self.request = request
-        self.io = ASYNC if is_async else SYNC
-        self.has_written = False
-        self.can_sign = SIGNER in request.extensions
+        super().__init__(ASYNC if is_async else SYNC, request.method, str(request.url), request.headers)
+        self._library = library
+        self._request = request
         self._handle = handle
-        self._traces = traces
+        self._reports_steps = type(transport) in (library.HTTPTransport, library.AsyncHTTPTransport)
+
+    @property
+    def is_upload(self) -> bool:
+        return not hasattr(self._request, "_content")
 
     async def body(self) -> bytes:
-        return await self.request.aread() if self.io.is_async else self.request.read()
+        body: bytes = await self._request.aread() if self.io.is_async else self._request.read()
+        return body
 
-    async def pass_on(self, request: httpx2.Request) -> httpx2.Response:
+    def failure_of(self, error: BaseException) -> Failure | None:
+        kinds = (kind for name, kind in _FAILURES.items() if isinstance(error, getattr(self._library, name)))
+        return next(kinds, None)
+
+    async def respond(self, guard: Guard | None) -> Any:
+        """The response that the application gets."""
+        metered = await capture(self, guard)
+        if metered is None:
+            return await self._pass_on(self._request)
+        library, inner = self._library, metered.response.inner
+        headers = inner.headers.copy()
+        for name in metered.stale_headers():
+            headers.pop(name, None)
+        stream = _stream_class(library)(metered) if metered.is_stream else library.ByteStream(metered.body)
+        return library.Response(
+            inner.status_code, headers=headers, stream=stream, extensions=inner.extensions
+        )
+
+    async def _pass_on(self, request: Any) -> Any:
         sent = self._handle(request)
-        response: httpx2.Response = await sent if self.io.is_async else sent
-        return response
+        return await sent if self.io.is_async else sent
 
-    async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> HttpxResponse:
-        self.has_written = False
-        request, extensions = self.request, dict(self.request.extensions)
-        url, headers = request.url, request.headers.copy()
-        if detour:
-            query = detour.query(url.query.decode())
-            url = url.copy_with(raw_path=f"{detour.path}{'?' * bool(query)}{query}".encode())
-            detour.adapt(headers)
+    async def _send(self, outgoing: Outgoing) -> _Response:
+        request, extensions = self._request, dict(self._request.extensions)
+        if outgoing.is_detour:
             extensions["timeout"] = dict(extensions.get("timeout", {}))
-        if seconds is not None:
+        if (seconds := outgoing.seconds) is not None:
             # The dict is changed in place, since an SDK keeps it to change it once a stream has begun.
             timeouts = extensions.setdefault("timeout", {})
             for phase in ("connect", "pool", "write", "read"):
-                timeouts[phase] = max(min(timeouts.get(phase) or seconds, seconds), 0.001)
-        if self._traces:
+                timeouts[phase] = min(timeouts.get(phase) or seconds, seconds)
+        if self._reports_steps:
             extensions["trace"] = self._tracer(extensions.get("trace"))
-        headers.pop("transfer-encoding", None)
-        headers["content-length"] = str(len(body))
-        stream = httpx2.ByteStream(body)
-        outgoing = httpx2.Request(request.method, url, headers=headers, stream=stream, extensions=extensions)
-        outgoing.read()
-        await _sign_again(outgoing)
-        self.has_written = not self._traces
-        return HttpxResponse(await self.pass_on(outgoing), self.io.is_async)
-
-    def failure_of(self, error: BaseException) -> Failure | None:
-        return next((failure for kinds, failure in _FAILURES if isinstance(error, kinds)), None)
+        twin = self._library.Request(
+            request.method,
+            outgoing.url if outgoing.is_detour else request.url,
+            headers=request.headers,
+            stream=self._library.ByteStream(outgoing.body),
+            extensions=extensions,
+        )
+        outgoing.change(twin.headers)
+        twin.read()
+        self.has_written = not self._reports_steps
+        return _Response(await self._pass_on(twin), self.io.is_async)
 
     def _tracer(self, theirs: Any) -> Any:
         def note(event: str, info: Any) -> Any:
@@ -112,44 +132,103 @@ class HttpxAdapter:
         return anote if self.io.is_async else note
 
 
-async def _sign_again(request: httpx2.Request) -> None:
-    """The SDK signed the body that it wrote, some time ago. Only the body that is sent may be signed."""
-    if (sign := request.extensions.get(SIGNER)) and "x-amz-date" in request.headers:
-        for name in _SIGNATURE_HEADERS:
-            request.headers.pop(name, None)
-        if inspect.isawaitable(signing := sign(request)):
-            await signing
-
-
-def response_of(exchange: Exchange[HttpxResponse]) -> httpx2.Response:
-    """The response that the application gets."""
-    inner = exchange.response.inner
-    headers = inner.headers.copy()
-    # The meter needs the body decompressed, and may keep a usage chunk back.
-    if headers.pop("content-encoding", None) or exchange.is_stream:
-        headers.pop("content-length", None)
-    stream = _Stream(exchange) if exchange.is_stream else httpx2.ByteStream(exchange.body)
-    return httpx2.Response(inner.status_code, headers=headers, stream=stream, extensions=inner.extensions)
-
-
-class _Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, exchange: Exchange[HttpxResponse]) -> None:
-        self._exchange = exchange
-        weakref.finalize(self, exchange.orphaned)
+class _Stream:
+    def __init__(self, metered: Metered[_Response]) -> None:
+        self._metered = metered
 
     def __iter__(self) -> Iterator[bytes]:
         return iterate(self.__aiter__())
 
     async def __aiter__(self) -> AsyncGenerator[bytes, None]:
         try:
-            async with contextlib.aclosing(self._exchange.chunks()) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        except Stopped as stop:
-            raise for_sdk(stop) from None
+            while chunk := await self._metered.read():
+                yield chunk
+        finally:
+            await self._metered.close()
 
     def close(self) -> None:
-        finish(self._exchange.close())
+        finish(self._metered.close())
 
     async def aclose(self) -> None:
-        await self._exchange.close()
+        await self._metered.close()
+
+
+@cache
+def _stream_class(library: ModuleType) -> type[_Stream]:
+    return type("MeteredStream", (_Stream, library.SyncByteStream, library.AsyncByteStream), {})
+
+
+def patch_transports(library: ModuleType) -> None:
+    """For `install`. These transports reach the network, so mocks and apps in this process stay apart."""
+    patch(library.HTTPTransport, "handle_request", _handler(library, is_async=False))
+    patch(library.AsyncHTTPTransport, "handle_async_request", _handler(library, is_async=True))
+
+
+@cache
+def _handler(library: ModuleType, is_async: bool) -> Callable[..., Any]:
+    def handle(original: Callable[..., Any], transport: Any, request: Any) -> Any:
+        url = request.url
+        port = url.port or (443 if url.scheme == "https" else 80)
+        if not is_watched(request.method, url.host, port, url.raw_path.decode()):
+            return original(transport, request)
+        response = _Request(library, transport, partial(original, transport), request, is_async).respond(None)
+        return response if is_async else finish(response)
+
+    return handle
+
+
+class GuardedTransport:
+    """With a pin it only borrows `inner`, and leaves opening and closing to the client that owns it."""
+
+    def __init__(self, library: ModuleType, inner: Any, guard: Guard) -> None:
+        self.inner: Any = inner.inner if isinstance(inner, GuardedTransport) else inner
+        self.guard = guard
+        self._library = library
+
+    def handle_request(self, request: Any) -> Any:
+        caught = _Request(self._library, self.inner, self.inner.handle_request, request, is_async=False)
+        return finish(caught.respond(self.guard))
+
+    async def handle_async_request(self, request: Any) -> Any:
+        caught = _Request(self._library, self.inner, self.inner.handle_async_request, request, is_async=True)
+        return await caught.respond(self.guard)
+
+    def __enter__(self) -> Self:
+        if not self.guard.pin:
+            self.inner.__enter__()
+        return self
+
+    def close(self, *error: object) -> None:
+        if not self.guard.pin:
+            self.inner.close()
+
+    async def __aenter__(self) -> Self:
+        if not self.guard.pin:
+            await self.inner.__aenter__()
+        return self
+
+    async def aclose(self, *error: object) -> None:
+        if not self.guard.pin:
+            await self.inner.aclose()
+
+    __exit__, __aexit__ = close, aclose
+
+
+def guarded(client: Any, guard: Guard) -> Any:
+    """The client itself or, for a pin, a copy that shares its connections. No hook of httpx's sees mounts."""
+    library = library_of(client)
+    assert library
+    if guard.pin:
+        # The SDKs close an HTTP client when it is collected, so the copy keeps the original alive.
+        client = clone(client, _runcap_original=client)
+    elif isinstance(client._transport, GuardedTransport):
+        return client
+    wrap = partial(GuardedTransport, library, guard=guard)
+    client._mounts = {pattern: inner and wrap(inner) for pattern, inner in client._mounts.items()}
+    client._transport = wrap(client._transport)
+    # google-genai's async client passes each request on to another client, one for each event loop.
+    if for_loop := getattr(client, "_client_for_running_loop", None):
+        if guard.pin:
+            for_loop, client._loop_clients = client._runcap_original._client_for_running_loop, {}
+        client._client_for_running_loop = lambda: guarded(for_loop(), guard)
+    return client

@@ -117,7 +117,7 @@ class AwsEventStream(Framing):
     _SMALLEST_BYTES = 16
 
     def next_frame(self, buffer: bytearray, start: int, searched: int) -> Frame | None:
-        from botocore.eventstream import EventStreamBuffer  # type: ignore[import-untyped]
+        from botocore.eventstream import EventStreamBuffer
 
         end = start + max(int.from_bytes(buffer[start : start + 4]), self._SMALLEST_BYTES)
         if end > len(buffer):

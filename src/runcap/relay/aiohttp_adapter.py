@@ -1,4 +1,4 @@
-"""The relay's adapter for aiohttp."""
+"""The relay's adapter for aiohttp. The package does not import it, since aiohttp is slow to load."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 
 from runcap._io import ASYNC
-from runcap.relay import Detour, Failure
+from runcap.relay._adapter import Detour, Failure
 
 _FAILURES = (
     ((aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError), Failure.NOT_STARTED),
@@ -14,6 +14,10 @@ _FAILURES = (
     (aiohttp.ServerTimeoutError, Failure.TIMEOUT),
     (aiohttp.ClientError, Failure.BROKEN),
 )
+
+
+def failure_of(error: BaseException) -> Failure | None:
+    return next((failure for kinds, failure in _FAILURES if isinstance(error, kinds)), None)
 
 
 class AiohttpResponse:
@@ -30,13 +34,15 @@ class AiohttpResponse:
         pass
 
 
-class _Body(aiohttp.BytesPayload):
-    """Notes when it starts to leave, which costs less than aiohttp's tracing."""
+class NotingBody(aiohttp.BytesPayload):
+    """Calls `on_write` when it starts to leave, which costs less than aiohttp's tracing."""
 
-    has_written = False
+    def __init__(self, body: bytes, on_write: Callable[[], None]) -> None:
+        super().__init__(body)
+        self._on_write = on_write
 
     async def write_with_length(self, writer: Any, content_length: int | None) -> None:
-        self.has_written = True
+        self._on_write()
         await super().write_with_length(writer, content_length)
 
 
@@ -45,20 +51,17 @@ class AiohttpAdapter:
 
     io = ASYNC
     can_sign = False
+    failure_of = staticmethod(failure_of)
 
     def __init__(
         self, request: Callable[[aiohttp.Payload, Detour | None], Awaitable[aiohttp.ClientResponse]]
     ) -> None:
         self._request = request
-        self._body: _Body | None = None
-
-    @property
-    def has_written(self) -> bool:
-        return self._body is not None and self._body.has_written
+        self.has_written = False
 
     async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> AiohttpResponse:
-        self._body = _Body(body)
-        return AiohttpResponse(await self._request(self._body, detour))
+        self.has_written = False
+        return AiohttpResponse(await self._request(NotingBody(body, self._note_write), detour))
 
-    def failure_of(self, error: BaseException) -> Failure | None:
-        return next((failure for kinds, failure in _FAILURES if isinstance(error, kinds)), None)
+    def _note_write(self) -> None:
+        self.has_written = True

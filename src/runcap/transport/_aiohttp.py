@@ -1,0 +1,195 @@
+"""Capture for aiohttp, as a request's innermost middleware. That lies beneath retries and redirects."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import aiohttp
+import wrapt
+from yarl import URL
+
+from runcap._io import ASYNC
+from runcap.relay import Failure
+from runcap.relay.aiohttp_adapter import AiohttpResponse, NotingBody, failure_of
+from runcap.runs import installation
+from runcap.transport._capture import Caught, Guard, Metered, Outgoing, capture, is_watched, refuse_websocket
+from runcap.transport._patching import clone, patch
+
+_VERBS = frozenset({"request", "get", "options", "head", "post", "put", "patch", "delete", "ws_connect"})
+_LONGEST_LINE_BYTES = 2**26
+
+
+class _Request(Caught[AiohttpResponse]):
+    def __init__(self, request: aiohttp.ClientRequest, handler: Any, decompresses: bool) -> None:
+        super().__init__(ASYNC, request.method, str(request.url), request.headers)
+        self._request = request
+        self._handler = handler
+        self._decompresses = decompresses
+
+    @property
+    def is_upload(self) -> bool:
+        return not isinstance(self._request.body, aiohttp.BytesPayload | bytes)
+
+    async def body(self) -> bytes:
+        body = self._request.body
+        return body if isinstance(body, bytes) else await body.as_bytes()
+
+    def failure_of(self, error: BaseException) -> Failure | None:
+        return failure_of(error)
+
+    async def _send(self, outgoing: Outgoing) -> AiohttpResponse:
+        request = self._request
+        twin = clone(request, url=URL(outgoing.url, encoded=True), headers=request.headers.copy(), _body=None)
+        outgoing.change(twin.headers)
+        twin.chunked = bool(request.compress) or None
+        await twin.update_body(NotingBody(outgoing.body, partial(setattr, self, "has_written", True)))
+        if not self._decompresses and "accept-encoding" not in request.headers.get("authorization", ""):
+            # The meter must be able to read the reply, but a header that is signed cannot be changed.
+            twin.headers["accept-encoding"] = "identity"
+        return AiohttpResponse(await self._handler(twin))
+
+
+class _Reader(aiohttp.StreamReader):
+    """The body as the application reads it. It asks the meter for more only when it is empty."""
+
+    def __init__(self, metered: Metered[AiohttpResponse]) -> None:
+        super().__init__(_NO_FLOW_CONTROL, _LONGEST_LINE_BYTES)
+        self._metered = metered
+        if not metered.is_stream:
+            self.feed_data(metered.body)
+            self.feed_eof()
+
+    async def _wait(self, func_name: str) -> None:
+        try:
+            chunk = await self._metered.read()
+        except Exception as error:
+            self.set_exception(error)
+            raise
+        self.feed_data(chunk) if chunk else self.feed_eof()
+
+
+class _NoFlowControl:
+    def pause_reading(self) -> None:
+        pass
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        pass
+
+
+_NO_FLOW_CONTROL: Any = _NoFlowControl()
+_closing: set[asyncio.Task[None]] = set()
+
+
+class _Connection:
+    """Stands in for the connection, so that the relay hears when the application lets go of a stream."""
+
+    protocol = None
+
+    def __init__(self, metered: Metered[AiohttpResponse]) -> None:
+        self._metered = metered
+        self._real = metered.response.inner.connection
+        self._loop = asyncio.get_running_loop()
+        self._closed: asyncio.Task[None] | None = None
+
+    def add_callback(self, callback: Callable[[], None]) -> None:
+        self._real.add_callback(callback) if self._real and not self._real.closed else callback()
+
+    @property
+    def transport(self) -> Any:
+        return self._real and self._real.transport
+
+    def close(self) -> None:
+        if self._closed is None and not self._loop.is_closed():
+            self._closed = self._loop.create_task(self._metered.close())
+            _closing.add(self._closed)
+            self._closed.add_done_callback(_closing.discard)
+
+    release = close
+
+    async def wait_for_close(self) -> None:
+        self.close()
+        if self._closed:
+            await asyncio.shield(self._closed)
+
+
+def _response_of(metered: Metered[AiohttpResponse]) -> aiohttp.ClientResponse:
+    """A twin of the response that came. The relay keeps the original, whose connection it may still need."""
+    twin: Any = clone(metered.response.inner, _cache={}, _connection=None, _released=False, _closed=True)
+    twin.content, twin._writer = _Reader(metered), None
+    if metered.is_stream:
+        twin._connection, twin._closed = _Connection(metered), False
+        twin.wait_for_close = twin._connection.wait_for_close
+        twin.content.on_eof(twin._connection.close)
+    return twin  # type: ignore[no-any-return]
+
+
+class _Middleware:
+    def __init__(self, guard: Guard | None, decompresses: bool) -> None:
+        self._guard = guard
+        self._decompresses = decompresses
+
+    async def __call__(self, request: aiohttp.ClientRequest, handler: Any) -> Any:
+        url = request.url
+        if self._guard or is_watched(request.method, url.raw_host or "", url.port, url.raw_path):
+            if metered := await capture(_Request(request, handler, self._decompresses), self._guard):
+                return _response_of(metered)
+        elif "upgrade" in request.headers:
+            refuse_websocket(url.raw_host or "", url.port)
+        return await handler(request)
+
+
+def _request(
+    original: Callable[..., Any], session: Any, guard: Guard | None, *arguments: Any, **options: Any
+) -> Any:
+    theirs, decompresses = options.get("middlewares"), options.get("auto_decompress")
+    theirs = session._middlewares if theirs is None else theirs
+    ours = _Middleware(guard, session.auto_decompress if decompresses is None else decompresses)
+    return original(session, *arguments, **options | {"middlewares": (*(theirs or ()), ours)})
+
+
+def patch_session() -> None:
+    """For `install`."""
+    patch(aiohttp.ClientSession, "_request", _request_if_installed)
+
+
+def _request_if_installed(original: Callable[..., Any], session: Any, *arguments: Any, **options: Any) -> Any:
+    if installation() is None:
+        return original(session, *arguments, **options)
+    return _request(original, session, None, *arguments, **options)
+
+
+class _PinnedSession(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
+    """A session cannot be copied, so this makes its requests through the original, and never closes that."""
+
+    def __init__(self, session: Any, guard: Guard) -> None:
+        super().__init__(session.__wrapped__ if isinstance(session, _PinnedSession) else session)
+        self._self_guard = guard
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _VERBS or name == "_ws_connect":
+            return MethodType(getattr(aiohttp.ClientSession, name), self)
+        return getattr(self.__wrapped__, name)
+
+    def _request(self, *arguments: Any, **options: Any) -> Any:
+        session = self.__wrapped__
+        return _request(type(session)._request, session, self._self_guard, *arguments, **options)
+
+    async def __aenter__(self) -> Any:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+def guarded(session: Any, guard: Guard) -> Any:
+    """The session itself or, for a pin, a view of it."""
+    if guard.pin:
+        return _PinnedSession(session, guard)
+    if not isinstance(session, _PinnedSession):
+        vars(session)["_request"] = partial(_request, type(session)._request, session, guard)
+    return session

@@ -1,0 +1,257 @@
+"""What becomes of a request that `guard` or `install` has caught, whichever HTTP library carries it."""
+
+import contextlib
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from runcap._budget import only
+from runcap._errors import RuncapError, Stopped
+from runcap._io import IO
+from runcap._settings import Settings, load_settings
+from runcap.gate import WEBSOCKET, AgentCall, Attempt, check_unmetered, metered_endpoint
+from runcap.relay import Detour, Exchange, Failure, HttpResponse, relay
+from runcap.runs import (
+    LiveRun,
+    Plan,
+    current_run,
+    ending_for,
+    installation,
+    open_run,
+    parent_process_id,
+    warn_if_parent_is_capped,
+)
+from runcap.transport._sdks import for_sdk
+from runcap.transport._sigv4 import signer_of
+from runcap.wire import Endpoint, find_host, is_for_model, may_be_for_model
+
+Response = TypeVar("Response", bound=HttpResponse)
+
+HeaderChanges = dict[str, str | None]
+"""New values by their names. None removes a header."""
+
+_SETTINGS_SECONDS = 1.0
+
+
+class Pin(NamedTuple):
+    """Ties a client to one run, in place of the current one."""
+
+    run: LiveRun
+    agent_call: Callable[[], AgentCall | None] = lambda: None
+    """Gives what an `Agent` tells the gate about the call that it is making."""
+    admitted: Callable[[Attempt], None] = lambda attempt: None
+    """Is given each attempt that the gate admits."""
+
+
+class Guard(NamedTuple):
+    """Marks a client that was given to `guard`. Every request that it makes is taken to be for a model."""
+
+    pin: Pin | None = None
+
+
+class Outgoing(NamedTuple):
+    """How the request that is sent differs from the application's."""
+
+    url: str
+    header_changes: HeaderChanges
+    body: bytes
+    seconds: float | None
+    is_detour: bool
+
+    def change(self, headers: MutableMapping[str, Any]) -> None:
+        for name, value in self.header_changes.items():
+            if value is None:
+                headers.pop(name, None)
+            else:
+                headers[name] = value
+
+
+class Caught(Generic[Response]):
+    """One request of the application's, as the relay's `HttpAdapter`. Each library has a subclass."""
+
+    def __init__(self, io: IO, method: str, url: str, headers: Mapping[str, str]) -> None:
+        """`headers` must find names in lower case."""
+        self.io = io
+        self.method = method
+        self.url = urlsplit(url)
+        self.port = self.url.port or (443 if self.url.scheme == "https" else 80)
+        self.headers = headers
+        self._signer = signer_of(headers)
+        self.can_sign = self._signer is not None
+        self.has_written = False
+
+    @property
+    def is_upload(self) -> bool:
+        """Whether its body is a file or an iterator, which has not been read into memory."""
+        raise NotImplementedError
+
+    async def body(self) -> bytes:
+        """Read the body, in such a way that the request can still be sent as it is."""
+        raise NotImplementedError
+
+    def failure_of(self, error: BaseException) -> Failure | None:
+        raise NotImplementedError
+
+    async def _send(self, outgoing: Outgoing) -> Response:
+        """Send a copy of the request. The original stays as it is, since its library may send it again."""
+        raise NotImplementedError
+
+    async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> Response:
+        self.has_written = False
+        url, headers = self.url, {name.lower(): self.headers[name] for name in self.headers}
+        headers.pop("transfer-encoding", None)
+        headers["content-length"] = str(len(body))
+        if detour:
+            url = url._replace(path=detour.path, query=detour.query(url.query))
+            detour.adapt(headers)
+        if self._signer:
+            headers |= self._signer.headers(self.method, url.geturl(), headers, body)
+        changes: HeaderChanges = {name.lower(): None for name in self.headers if name.lower() not in headers}
+        changes |= {name: value for name, value in headers.items() if self.headers.get(name) != value}
+        seconds = None if seconds is None else max(seconds, 0.001)
+        return await self._send(Outgoing(url.geturl(), changes, body, seconds, detour is not None))
+
+
+class Metered(Generic[Response]):
+    """A reply that the gate meters. The application gets its body through `read`."""
+
+    def __init__(self, exchange: Exchange[Response], io: IO, own_run: LiveRun | None) -> None:
+        self.response = exchange.response
+        self.is_stream = exchange.is_stream
+        self.body = exchange.body
+        """All of a reply that is not a stream."""
+        self._exchange = exchange
+        self._io = io
+        self._chunks = exchange.chunks() if exchange.is_stream else None
+        self._own_run = own_run
+        if exchange.is_stream:
+            self._finalizer = weakref.finalize(self, _orphaned, exchange, own_run)
+
+    def stale_headers(self) -> tuple[str, ...]:
+        """The headers that no longer hold, since the meter decompresses and may keep a usage chunk back."""
+        is_changed = self.is_stream or "content-encoding" in self.response.headers
+        return ("content-encoding", "content-length") if is_changed else ()
+
+    async def read(self) -> bytes:
+        """The next piece of the body. It is empty at the end."""
+        if self._chunks is None:
+            body, self.body = self.body, b""
+            return body
+        try:
+            if not (chunk := await anext(self._chunks, b"")):
+                await self._end_own_run(None)
+        except BaseException as error:
+            await self._end_own_run(error)
+            if isinstance(error, Stopped):
+                raise for_sdk(error) from None
+            raise
+        return chunk
+
+    async def close(self) -> None:
+        if self._chunks:
+            await self._exchange.close()
+            await self._end_own_run(None)
+
+    async def _end_own_run(self, error: BaseException | None) -> None:
+        if self._own_run and self._finalizer.detach():
+            await _end(self._own_run, self._io, error)
+
+
+def _orphaned(exchange: Exchange[Any], own_run: LiveRun | None) -> None:
+    exchange.orphaned()
+    if own_run:
+        own_run.store.lease.defer(partial(own_run.end, ending_for(None)))
+
+
+async def _end(run: LiveRun, io: IO, error: BaseException | None) -> None:
+    await run.store.do(io, lambda: run.end(ending_for(error)))
+
+
+_relaying: ContextVar[list[bool] | None] = ContextVar("runcap_relaying", default=None)
+"""Is non-empty while a request is being relayed, so that a library beneath that one lets it pass."""
+
+
+@contextlib.contextmanager
+def _relayed() -> Iterator[None]:
+    flag = [True]
+    token = _relaying.set(flag)
+    try:
+        yield
+    finally:
+        flag.clear()  # A task that was started meanwhile keeps its copy of the context.
+        _relaying.reset(token)
+
+
+_recent_settings = (-_SETTINGS_SECONDS, Settings())
+
+
+def host_settings(max_age_seconds: float = _SETTINGS_SECONDS) -> Settings:
+    """These say which hosts serve models. Other traffic must not wait for the files, or fail on them."""
+    global _recent_settings
+    read_at, settings = _recent_settings
+    if time.monotonic() - read_at >= max_age_seconds:
+        with contextlib.suppress(RuncapError):
+            settings = load_settings()
+        _recent_settings = time.monotonic(), settings
+    return settings
+
+
+def is_watched(method: str, host: str, port: int | None, path: str) -> bool:
+    """Whether `install` must look into a request. Every request of the process pays for this test."""
+    return installation() is not None and may_be_for_model(method, host, port, path, host_settings())
+
+
+async def capture(request: Caught[Response], guard: Guard | None) -> Metered[Response] | None:
+    """Relay a request through the gate, or raise `Stopped`. After None, the caller sends it unchanged."""
+    if _relaying.get() or not (guard or await _is_for_model(request)):
+        return None
+    pin, url = guard and guard.pin, request.url
+    run, own_run = pin.run if pin else current_run(), None
+    try:
+        host = url.hostname or ""
+        endpoint = metered_endpoint(run, request.method, host, request.port, url.path, request.headers)
+        if endpoint is None:
+            return None
+        if run is None and installation():
+            run = own_run = await open_run(request.io, Plan("install", only(None, None, None, None)))
+            run.loops = "progress"
+        exchange = await _relay(request, endpoint, run, pin)
+    except BaseException as error:
+        if own_run:
+            await _end(own_run, request.io, error)
+        if isinstance(error, Stopped):
+            raise for_sdk(error) from None
+        raise
+    if own_run and not (exchange and exchange.is_stream):
+        await _end(own_run, request.io, None)
+    return Metered(exchange, request.io, own_run) if exchange else None
+
+
+async def _is_for_model(request: Caught[Response]) -> bool:
+    where = request.method, request.url.hostname or "", request.port, request.url.path
+    # An upload is read into memory only if it could be a model's request.
+    is_readable = not request.is_upload or "json" in request.headers.get("content-type", "json")
+    settings = host_settings(max_age_seconds=0)
+    if is_for_model(*where, b"", settings):
+        return True
+    return is_readable and is_for_model(*where, await request.body(), settings)
+
+
+async def _relay(
+    request: Caught[Response], endpoint: Endpoint, run: LiveRun | None, pin: Pin | None
+) -> Exchange[Response] | None:
+    if run and (pid := parent_process_id()):
+        await run.store.do(request.io, partial(warn_if_parent_is_capped, run, pid))
+    body, hooks = await request.body(), (pin.agent_call(), pin.admitted) if pin else ()
+    with _relayed():
+        return await relay(request, run, endpoint, body, *hooks)
+
+
+def refuse_websocket(host: str, port: int | None) -> None:
+    """Under `install`, refuse a WebSocket to a host that serves only models."""
+    if installation() and not find_host(host, port, host_settings())[0].is_shared:
+        check_unmetered(load_settings(), WEBSOCKET)

@@ -1,0 +1,155 @@
+"""`runcap.install`: every model call of the process goes through the gate."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from runcap._budget import only
+from runcap._errors import UsageError
+from runcap._io import SYNC, finish
+from runcap._money import Dollars
+from runcap._text import check_labels
+from runcap.loops import Policy, check_policy
+from runcap.runs import (
+    Installation,
+    LiveRun,
+    Plan,
+    current_run,
+    ending_for,
+    installation,
+    open_run,
+    set_installation,
+)
+from runcap.transport import _httpx
+from runcap.transport._cap import Run, run_of
+from runcap.transport._capture import host_settings, refuse_websocket
+from runcap.transport._patching import on_import, patch
+from runcap.transport._sdks import let_stops_through
+from runcap.transport._sigv4 import remember_credentials
+from runcap.transport._workers import follow_workers
+
+_NO_ARGUMENTS: object = (only(None, None, None, None), None, {}, "progress", False)
+_lock = threading.RLock()
+_opened: dict[LiveRun, int] = {}
+"""The process that opened each run which is still to be ended. A forked child leaves that to its parent."""
+
+
+def install(
+    usd: Dollars | None = None,
+    *,
+    overdraft: Dollars = 0,
+    steps: int | None = None,
+    tokens: int | None = None,
+    seconds: float | None = None,
+    key: str | None = None,
+    labels: Mapping[str, object] | None = None,
+    loops: Policy = "progress",
+    watch: bool = False,
+) -> Run | None:
+    """Put every model call of this process through the gate, whichever client makes it.
+
+    The arguments are those of `cap`. With any of them the whole process is one run, which is returned, and
+    every `cap` nests in it. With none, a call outside any `cap` is a run of its own under the standing
+    limits. The current run follows threads and pools. A second call changes nothing.
+    """
+    budget = only(usd, steps, seconds, tokens, overdraft)
+    plan = Plan("install", budget, key=key, labels=labels, watch=watch)
+    arguments = (budget, key, check_labels(labels), check_policy(loops), watch)
+    with _lock:
+        installed = installation() or Installation()
+        if arguments not in (_NO_ARGUMENTS, installed.arguments):
+            installed = Installation(_open(plan, loops, installed), arguments)
+        activate(installed)
+        host_settings(max_age_seconds=0)
+    return run_of(installed.run) if installed.run else None
+
+
+def _open(plan: Plan, loops: Policy, installed: Installation) -> LiveRun:
+    if installed.run:
+        raise UsageError(
+            f"runcap.install() has made this process run {installed.run.id}, with other arguments. For a"
+            f" tighter limit use runcap.cap(); for a higher one: runcap raise {installed.run.id} --usd N"
+        )
+    if outer := current_run():
+        raise UsageError(
+            f"runcap.install() was given limits inside run {outer.id}, which they could not bind. Call it"
+            " before any run is opened, or with no arguments."
+        )
+    run = finish(open_run(SYNC, plan))
+    run.loops = loops
+    _opened[run] = os.getpid()
+    # Exit handlers run last to first, and the store has just registered its own.
+    atexit.register(lambda: _end(run, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
+    return run
+
+
+def _end(run: LiveRun, error: BaseException | None) -> None:
+    if _opened.pop(run, None) == os.getpid() and not run.store.database.is_gone():
+        run.end(ending_for(error))
+
+
+@contextlib.contextmanager
+def separate_installation() -> Iterator[None]:
+    """Set the process's run aside for a while. Whatever is installed meanwhile ends with the block."""
+    before = installation()
+    set_installation(before and Installation())
+    try:
+        yield
+    finally:
+        inside = installation()
+        set_installation(before)
+        if inside and inside.run:
+            _end(inside.run, sys.exception())
+
+
+def activate(installed: Installation) -> None:
+    _patch_everything()
+    set_installation(installed)
+
+
+@cache
+def _patch_everything() -> None:
+    """The patches stay for good, since others may lie on top. With nothing installed they do nothing."""
+    for library in _httpx.LIBRARIES:
+        on_import(library, _httpx.patch_transports)
+    on_import("aiohttp", _patch_aiohttp)
+    on_import("requests", _patch_requests)
+    on_import("botocore.httpsession", _patch_botocore)
+    on_import("websockets.client", _patch_websockets)
+    let_stops_through()
+    remember_credentials()
+    follow_workers()
+
+
+def _patch_aiohttp(module: ModuleType) -> None:
+    from runcap.transport import _aiohttp
+
+    _aiohttp.patch_session()
+
+
+def _patch_requests(module: ModuleType) -> None:
+    from runcap.transport import _requests
+
+    _requests.patch_adapter()
+
+
+def _patch_botocore(module: ModuleType) -> None:
+    from runcap.transport import _botocore
+
+    _botocore.patch_session(module)
+
+
+def _patch_websockets(module: ModuleType) -> None:
+    patch(module.ClientProtocol, "connect", _begin_handshake)
+
+
+def _begin_handshake(original: Callable[..., Any], protocol: Any) -> Any:
+    uri = getattr(protocol, "uri", None) or protocol.wsuri
+    refuse_websocket(uri.host, uri.port)
+    return original(protocol)
