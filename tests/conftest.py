@@ -1,14 +1,18 @@
 """Every test gets its own store and settings, no keys, and base URLs that lead nowhere."""
 
 import importlib.util
+import logging
 import os
+import sys
 import time
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from postgres_server import PostgresServer, binaries
 
+from runcap.cli import main
 from runcap.store import close_stores
 from runcap.store._database import Clock
 from runcap.testing import FakeProvider
@@ -124,6 +128,24 @@ def clock(monkeypatch):
     clock = StoreClock(monkeypatch)
     clock.advance(600 - time.time() % 3600)
     return clock
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs the command in this process, which saves loading an SDK each time."""
+    log = logging.getLogger("runcap")
+    monkeypatch.setattr(log, "propagate", True)
+
+    def run(*arguments):
+        monkeypatch.setattr(log, "handlers", [])
+        monkeypatch.setattr(sys, "argv", ["runcap", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=ended.value.code, out=out, err=err)
+
+    return run
 
 
 @pytest.fixture

@@ -38,3 +38,6 @@ class Call:
     seconds: float | None
     would_refuse: str | None
     """In watch mode, the limit that would have refused this call."""
+    host: str = ""
+    request_id: str | None = None
+    """The provider's own id for the request, if its reply gave one."""

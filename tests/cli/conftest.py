@@ -1,29 +1,7 @@
-import logging
 import sys
 import textwrap
-from types import SimpleNamespace
 
 import pytest
-
-from runcap.cli import main
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """Runs the command in this process, which saves loading an SDK each time."""
-    log = logging.getLogger("runcap")
-    monkeypatch.setattr(log, "propagate", True)
-
-    def run(*arguments):
-        monkeypatch.setattr(log, "handlers", [])
-        monkeypatch.setattr(sys, "argv", ["runcap", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=ended.value.code, out=out, err=err)
-
-    return run
 
 
 @pytest.fixture

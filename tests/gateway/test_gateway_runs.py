@@ -45,6 +45,19 @@ def test_labels_come_from_headers_but_the_operators_win(configure, daily_limit, 
     ]
 
 
+@pytest.mark.parametrize("label", ["user", "team"])
+def test_same_name(configure, daily_limit, start, ledger, label):
+    """Two people name a run alike. They share its budget, and each pays for her own calls."""
+    configure(f'[[limits]]\nper = "day"\neach = "{label}"\ncalls = 2')
+    gateway = start("--steps", 4)
+    people = ("Ada", "Bo", "Ada", "Ada", "Bo", "Cy")
+    replies = [gateway.call(run="nightly", headers={f"x-runcap-label-{label}": name}) for name in people]
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 400, 200, 400]
+    assert "'Ada'" in replies[3].text and "4 steps" in replies[5].text
+    assert [call.labels[label] for call in ledger.calls()] == ["Ada", "Bo", "Ada", "Bo"]
+    assert len(ledger.runs()) == 1
+
+
 def test_no_name_or_a_new_name_escapes_the_standing_limit(configure, start, provider, ledger):
     configure('[[limits]]\nper = "day"\nusd = 0.1')
     provider.script = Reply("Text.", output_tokens=500)

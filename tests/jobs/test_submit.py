@@ -1,4 +1,5 @@
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,6 +33,19 @@ def tasks_in(text, name="tasks.csv", labels=None, limited=()):
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_gives_the_same_tasks_however_it_was_saved(name):
     assert tasks_in(SAVED[name], name) == CLEAN
+
+
+def test_a_key_of_another_tenant_is_a_conflict(queue):
+    acme, zeta = {"customer": "acme"}, {"customer": "zeta"}
+    runcap.submit("queued:agent", "Go", key="queued", labels=acme)
+    agent = sys.modules["queued"].agent
+    agent.run("Go", key="ran", labels=acme)
+    for key in ("queued", "ran"):
+        with pytest.raises(runcap.KeyConflict, match="another customer"):
+            runcap.submit("queued:agent", "Go", key=key, labels=zeta)
+    with pytest.raises(runcap.KeyConflict, match="another customer"):
+        agent.run("Go", key="queued", labels=zeta)
+    assert not runcap.submit("queued:agent", "Go", key="queued", labels=acme | {"feature": "x"}).is_new
 
 
 def test_a_lone_column_may_hold_any_delimiter():

@@ -170,9 +170,9 @@ def test_a_run_that_is_resumed_while_it_is_being_pruned_is_spared(each_store, pr
     days_pass(100)
     stream = database().stream
 
-    def choose_then_resume(sql):
+    def choose_then_resume(sql, values=()):
         monkeypatch.setattr(database(), "stream", stream)
-        chosen = list(stream(sql))
+        chosen = list(stream(sql, values))
         assert chosen == [(result.id,)] and agent.resume(result.id, steps=4).steps == 4
         return chosen
 

@@ -85,7 +85,15 @@ class Loop:
         self._max_chars = run.settings.tools.max_result_chars
         self._judge = Judge(spec.loops, spec.tools, state.rows.values())
         site = Site(
-            io, run.store, run.settings.tools, context, self._variables, self._save_tool, self._check, is_miss
+            io,
+            run.store,
+            run.settings.tools,
+            run.tenant,
+            context,
+            self._variables,
+            self._save_tool,
+            self._check,
+            is_miss,
         )
         self._runner = Runner(spec.tools, site, state.rows.values())
         self._closing_seconds = min((run.seconds_left() or 0) * CLOSING_TIME_SHARE, CLOSING_SECONDS)

@@ -11,12 +11,13 @@ from runcap._money import dollars
 from runcap._settings import Settings
 from runcap._status import Reason
 from runcap.alerts import _sender, _stops, _totals, _webhook
-from runcap.alerts._alert import Alert, Kind, describe, details, log, raise_alert
+from runcap.alerts._alert import FEATURE, Alert, Kind, describe, details, log, raise_alert
 from runcap.alerts._sender import flush
 from runcap.alerts._webhook import fields_of, host_of
 from runcap.store import HOUR, AlertRow, RunRow, Settled, Store
 
 __all__ = [
+    "FEATURE",
     "Kind",
     "approval_needed",
     "breaker_opened",

@@ -49,6 +49,7 @@ _PANELS = {
         "replay": "_replay:replay",
         "check": "_upkeep:check",
         "prune": "_upkeep:prune",
+        "forget": "_accounts:forget",
     },
 }
 _COMMANDS = {name: (panel, home) for panel, homes in _PANELS.items() for name, home in homes.items()}

@@ -3,41 +3,63 @@
 import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import chain, compress
 from typing import Annotated, Any
 
 import typer
 
 from runcap._errors import UsageError
-from runcap._money import dollars, to_nanos, to_usd
-from runcap._settings import FILE_NAME, load_settings
+from runcap._money import dollars, to_usd
+from runcap._settings import FILE_NAME, Settings, load_settings
 from runcap._status import Status
-from runcap._text import counted, printable
-from runcap.cli._options import Json
+from runcap._text import counted, parse_labels, printable
+from runcap.cli import _accounts
+from runcap.cli._options import Json, LabelFilter
 from runcap.cli._output import print_json, print_table
 from runcap.cli._store import current_store
-from runcap.store import ALL, Allowance, Breaker, Latch, zone_of
+from runcap.store import ALL, Allowance, Breaker, Latch, Store, zone_of
 
-_AMOUNTS = ("ALLOWS", "USED", "HELD", "LEFT")
+_AMOUNTS = ("ALLOWS", "CREDIT", "USED", "HELD", "LEFT")
+
+limits = typer.Typer()
+limits.command("set")(_accounts.set_limit)
+limits.command("credit")(_accounts.credit)
+limits.command("remove")(_accounts.remove)
+limits.command("history")(_accounts.history)
 
 
-def limits(as_json: Json = False) -> None:
+@limits.callback(invoke_without_command=True)
+def list_limits(context: typer.Context, label: LabelFilter = None, as_json: Json = False) -> None:
     """Show what is used and left of each standing limit, tripped latches and open breakers."""
+    if context.invoked_subcommand:
+        return
     settings, store = load_settings(), current_store()
-    allowances = [one for found in store.limits.in_use(settings.limits) for one in found]
+    allowances = _allowances(store, settings, parse_labels(label, "--label"))
     latches, breakers = store.ledger.latches(), store.breakers.open()
-    tripped = {latch.name for latch in latches}
     if as_json:
         for allowance in allowances:
-            print_json(_limit_as_json(allowance, tripped))
+            print_json(_limit_as_json(allowance, latches))
         for latch in latches:
-            print_json({"kind": "latch", **latch._asdict(), "time": datetime.fromtimestamp(latch.time, UTC)})
+            time = datetime.fromtimestamp(latch.time, UTC)
+            print_json(
+                {
+                    "kind": "latch",
+                    "name": latch.name,
+                    "time": time,
+                    "reason": latch.reason,
+                    "run": latch.run,
+                    "source": latch.source,
+                }
+            )
         for breaker in breakers:
             until = datetime.fromtimestamp(breaker.open_until or 0, UTC)
             print_json({"kind": "breaker", **breaker._asdict(), "open_until": until})
         return
-    if allowances:
-        rows = (row for allowance in allowances for row in _rows(allowance, tripped))
-        print_table(("LIMIT", *_AMOUNTS, "STARTS AGAIN", "STATE", "SET IN"), rows, right=_AMOUNTS)
+    if first := next(allowances, None):
+        headings = "LIMIT", *_AMOUNTS, "STARTS AGAIN", "STATE", "SET IN"
+        rows = (row for allowance in chain([first], allowances) for row in _rows(allowance, latches))
+        shown = [heading != "CREDIT" or store.accounts.has_credit() for heading in headings]
+        print_table([*compress(headings, shown)], ([*compress(row, shown)] for row in rows), right=_AMOUNTS)
     else:
         print(
             f'No standing limits. To set one, put this in {FILE_NAME}:\n\n[[limits]]\nper = "day"\nusd = 50'
@@ -48,54 +70,60 @@ def limits(as_json: Json = False) -> None:
         print("", *map(printable, refusing), "To allow calls again: runcap reset", sep="\n")
 
 
-def _left(allowance: Allowance) -> tuple[int | None, int | None]:
-    """Nanodollars and calls. What calls in flight hold is not left."""
-    limit, used = allowance.limit, allowance.used
-    return (
-        None if limit.usd is None else max(0, to_nanos(limit.usd) - used.spent_nanos - used.held_nanos),
-        None if limit.calls is None else max(0, limit.calls - used.calls),
+def _allowances(store: Store, settings: Settings, labels: dict[str, str]) -> Iterator[Allowance]:
+    if labels:
+        yield from store.limits.concerning(settings.limits, labels)
+    else:
+        yield from chain.from_iterable(store.limits.in_use(settings.limits))
+        yield from store.limits.of_all_accounts(settings.limits)
+
+
+def _rows(allowance: Allowance, latches: list[Latch]) -> Iterator[list[object]]:
+    limit, used, credit = allowance.limit, allowance.used, allowance.credit
+    nanos, calls = allowance.left_nanos, allowance.left_calls
+    state = (
+        "tripped"
+        if any(map(allowance.is_tripped_by, latches))
+        else "used up"
+        if 0 in (nanos, calls)
+        else "ok"
     )
-
-
-def _is_tripped(allowance: Allowance, tripped: set[str]) -> bool:
-    return allowance.limit.latch and allowance.name in tripped
-
-
-def _starts_again(allowance: Allowance) -> datetime:
-    return datetime.fromtimestamp(allowance.period.ends, zone_of(allowance.limit.timezone))
-
-
-def _rows(allowance: Allowance, tripped: set[str]) -> Iterator[list[object]]:
-    limit, used = allowance.limit, allowance.used
-    nanos, calls = _left(allowance)
-    state = "tripped" if _is_tripped(allowance, tripped) else "used up" if 0 in (nanos, calls) else "ok"
     name = f"{allowance.name}(none)" if limit.each and not allowance.value else allowance.name
-    rest = f"{_starts_again(allowance):%Y-%m-%d %H:%M %Z}", state, limit.source
-    if limit.usd is not None and nanos is not None:
-        yield [name, *map(dollars, (to_nanos(limit.usd), used.spent_nanos, used.held_nanos, nanos)), *rest]
+    rest = f"{allowance.resets_at:%Y-%m-%d %H:%M %Z}" if allowance.resets_at else None, state, limit.source
+    if limit.nanos is not None and nanos is not None:
+        credited = dollars(credit.left_nanos) if any(credit) else None
+        yield [
+            name,
+            dollars(limit.nanos),
+            credited,
+            *map(dollars, (used.spent_nanos, used.held_nanos, nanos)),
+            *rest,
+        ]
     if limit.calls is not None:
-        yield [name, counted(limit.calls, "call"), f"{used.calls:,}", None, f"{calls:,}", *rest]
+        yield [name, counted(limit.calls, "call"), None, f"{used.calls:,}", None, f"{calls:,}", *rest]
 
 
-def _limit_as_json(allowance: Allowance, tripped: set[str]) -> dict[str, Any]:
-    limit, used = allowance.limit, allowance.used
-    nanos, calls = _left(allowance)
+def _limit_as_json(allowance: Allowance, latches: list[Latch]) -> dict[str, Any]:
+    limit, used, nanos = allowance.limit, allowance.used, allowance.left_nanos
     return {
         "kind": "limit",
         "name": allowance.name,
         "per": limit.per,
+        "starts": limit.starts,
         "each": limit.each,
         "value": allowance.value or None,
         "usd": limit.usd,
+        "overdraft": limit.overdraft,
+        "credit_usd": to_usd(allowance.credit.left_nanos),
         "used_usd": to_usd(used.spent_nanos),
         "held_usd": to_usd(used.held_nanos),
         "left_usd": None if nanos is None else to_usd(nanos),
         "calls": limit.calls,
         "used_calls": used.calls,
-        "left_calls": calls,
+        "left_calls": allowance.left_calls,
         "latch": limit.latch,
-        "tripped": _is_tripped(allowance, tripped),
-        "ends": _starts_again(allowance),
+        "tripped": any(map(allowance.is_tripped_by, latches)),
+        "ends": allowance.ends,
         "source": limit.source,
     }
 
@@ -104,7 +132,8 @@ def _latch_line(latch: Latch, timezone: str | None) -> str:
     since = f"{datetime.fromtimestamp(latch.time, zone_of(timezone)):%Y-%m-%d %H:%M %Z}"
     if latch.name == ALL:
         return f"Every call is refused since `runcap stop --all` at {since}."
-    return f"The tripwire {latch.name} was tripped on {latch.reason} by run {latch.run} at {since}."
+    home = f" It is set in {latch.source}." if latch.source else ""
+    return f"The tripwire {latch.name} was tripped on {latch.reason} by run {latch.run} at {since}.{home}"
 
 
 def _breaker_line(breaker: Breaker, now: float) -> str:
@@ -122,14 +151,24 @@ def stop(
     everything: Annotated[
         bool, typer.Option("--all", help="Stop every run, and refuse every call until `runcap reset`.")
     ] = False,
+    label: Annotated[
+        list[str] | None,
+        typer.Option("--label", metavar="NAME=VALUE", help="Stop the live runs that have this label."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Stop a run and its nested runs, in whichever process they are."""
-    from runcap.runs import stop_all, stop_named
+    from runcap.runs import stop_all, stop_labelled, stop_named
 
-    if everything == (run_id is not None):
-        raise UsageError("Name one run, as in `runcap stop RUN`, or stop them all with `runcap stop --all`.")
-    if run_id is None:
+    if [run_id is not None, everything, bool(label)].count(True) != 1:
+        raise UsageError(
+            "Name one run, as in `runcap stop RUN`, or a customer's with --label NAME=VALUE, or stop them all"
+            " with `runcap stop --all`."
+        )
+    if label:
+        live = stop_labelled(parse_labels(label, "--label"))
+        message = f"Stopped {counted(len(live), 'run')}. New ones can still start."
+    elif run_id is None:
         live = [run.id for run in stop_all()]
         message = f"Stopped {counted(len(live), 'run')}. Every call is refused until: runcap reset"
     else:

@@ -8,14 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
+from runcap._errors import UsageError
 from runcap._money import dollars, to_usd
 from runcap._settings import load_settings
 from runcap._text import counted, shortened
 from runcap.cli._options import Json, LabelFilter, Since, Until
 from runcap.cli._output import print_json, print_table, say
 from runcap.cli._store import current_store
-from runcap.reports import one_of, parse_filter, run_fields
-from runcap.store import SORTS, CallRow, Filter, FoundRun, RunRow, find_runs, zone_of
+from runcap.reports import one_of, parse_filter, run_fields, write_calls_csv
+from runcap.store import SORTS, CallRow, Filter, FoundRun, RunRow, find_runs, label_names, zone_of
 
 TERMINAL_RUNS = 30
 _CALL_NUMBERS = ("STEP", "TRY", "IN", "CACHED", "OUT", "USD", "TOTAL")
@@ -114,16 +115,27 @@ def log(
     run_id: Annotated[
         str | None, typer.Argument(metavar="RUN", help="Only this run's calls, and its nested runs'.")
     ] = None,
+    since: Since = "all",
+    until: Until = None,
+    label: LabelFilter = None,
     as_json: Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a line for each call.")] = False,
 ) -> None:
     """List every HTTP attempt and its cost, oldest first."""
+    if as_json and as_csv:
+        raise UsageError("Give --json or --csv, not both.")
     zone, store = zone_of(load_settings().timezone), current_store()
-    calls = store.ledger.calls(None if run_id is None else store.runs.find(run_id).id)
+    wanted = parse_filter(store.database.now(), zone, since=since, until=until, label=label)
+    calls = store.ledger.calls(None if run_id is None else store.runs.find(run_id).id, wanted)
     if as_json:
         for call in calls:
             print_json(vars(call.public()))
+    elif as_csv:
+        write_calls_csv(calls, label_names(store.database, wanted), sys.stdout)
     elif first := next(calls, None):
         _print_calls(chain([first], calls), zone)
+    elif label or until or since != "all":
+        say("No calls match.")
     else:
         say(f"No calls yet in {store.database.name}." if run_id is None else "That run has made no calls.")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -11,10 +12,10 @@ from runcap._budget import Budget
 from runcap._errors import RuncapError, Stopped, UsageError
 from runcap._io import ASYNC
 from runcap._settings import FILE_NAME, Settings, load_settings
-from runcap._text import check_name
+from runcap._text import check_labels, check_name
 from runcap.loops import Policy
 from runcap.runs import LiveRun, Plan, ending_for, open_run, with_store
-from runcap.store import open_store
+from runcap.store import open_store, tenant_of
 
 RUN_HEADERS = ("x-runcap-run", "x-claude-code-session-id", "session-id", "session_id", "thread-id")
 LABEL_PREFIX = "x-runcap-label-"
@@ -23,6 +24,7 @@ MAX_OPEN_RUNS = 512
 IDLE_SECONDS = 600
 _KEY_SPACE = "gateway"
 """Apart from other keys, so that no client can join a run that was not the gateway's."""
+_MAX_CALLERS = 64
 _REPEAT_SECONDS = 60
 
 
@@ -32,6 +34,17 @@ class _OpenRun:
     users: int = 0
     used_at: float = field(default_factory=time.monotonic)
     is_stopped: bool = False
+    callers: dict[str, LiveRun] = field(default_factory=dict)
+    """The run as each tenant who has joined it sees it, by their labels."""
+
+    def for_caller(self, labels: Mapping[str, str], tenant: Mapping[str, str]) -> LiveRun:
+        view = copy.copy(self.run)
+        view.call_as(labels, tenant)
+        if view.labels == self.run.labels:
+            return self.run
+        if len(self.callers) >= _MAX_CALLERS and view.labels_json not in self.callers:
+            del self.callers[next(iter(self.callers))]
+        return self.callers.setdefault(view.labels_json, view)
 
 
 def check_standing_limit(settings: Settings) -> None:
@@ -75,12 +88,16 @@ class NamedRuns:
         if header is None:
             return await self._begin(None, headers)
         name = check_name(f"The header {header}", headers[header])
+        tenant = labels = self._labels_in(headers)
+        if labels.keys() - settings.tenant_labels:
+            tenant = await with_store(ASYNC, None, lambda: tenant_of(open_store().database, settings, labels))
         if (entry := self._open.get(name)) is None or entry.is_stopped:
             entry = await self._reopen(name, headers)
         self._open.move_to_end(name)
         entry.users += 1
-        entry.run.settings = settings
-        return entry.run
+        run = entry.for_caller(labels, tenant)
+        run.settings = settings
+        return run
 
     async def release(self, run: LiveRun, refused: RuncapError | None) -> None:
         if refused:
@@ -124,13 +141,16 @@ class NamedRuns:
                 self._open[name] = _OpenRun(await self._begin(name, headers))
             return self._open[name]
 
-    async def _begin(self, name: str | None, headers: Mapping[str, str]) -> LiveRun:
+    def _labels_in(self, headers: Mapping[str, str]) -> dict[str, str]:
         labels = {
             lower.removeprefix(LABEL_PREFIX): value
             for header, value in headers.items()
             if (lower := header.lower()).startswith(LABEL_PREFIX)
         }
-        plan = Plan("gateway", self._budget, _KEY_SPACE, name, {**labels, **self._labels}, self._watch)
+        return check_labels({**labels, **self._labels})
+
+    async def _begin(self, name: str | None, headers: Mapping[str, str]) -> LiveRun:
+        plan = Plan("gateway", self._budget, _KEY_SPACE, name, self._labels_in(headers), self._watch)
         run = await open_run(ASYNC, plan)
         run.loops = self._loops
         return run

@@ -1,7 +1,7 @@
 """Reads what runs have left behind."""
 
 from runcap.reports._advice import Advice, advise_day, advise_runs
-from runcap.reports._export import report_json, write_csv
+from runcap.reports._export import report_json, write_calls_csv, write_csv
 from runcap.reports._filters import one_of, parse_filter
 from runcap.reports._report import Report, build_report, label_of, parse_groupings
 from runcap.reports._timeline import (
@@ -40,5 +40,6 @@ __all__ = [
     "timeline_json",
     "tool_fields",
     "words_for",
+    "write_calls_csv",
     "write_csv",
 ]

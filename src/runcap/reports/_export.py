@@ -2,14 +2,17 @@
 
 import csv
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import Any, TextIO
 
+from runcap._call import Call
 from runcap._money import to_usd
 from runcap._text import printable
 from runcap.reports._advice import Advice
 from runcap.reports._report import Report, Spread, Tally
 from runcap.reports._timeline import run_fields
+from runcap.store import CallRow
 
 Json = dict[str, Any]
 
@@ -54,6 +57,22 @@ def write_csv(report: Report, file: TextIO) -> None:
     writer.writerow([*map(_as_text, report.headings), *_figures(Tally())])
     for name, tally in report.groups.items():
         writer.writerow([*map(_as_text, name), *_figures(tally).values()])
+
+
+def write_calls_csv(calls: Iterable[CallRow], label_names: Sequence[str], file: TextIO) -> None:
+    """A line per call, with the fields of `Call` and a column for each label."""
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    names = [name for name in Call.__match_args__ if name != "labels"]
+    writer.writerow([*names, *(printable(f"label:{name}") for name in label_names)])
+    for call in map(CallRow.public, calls):
+        values = [*(getattr(call, name) for name in names), *map(call.labels.get, label_names)]
+        writer.writerow(map(_cell, values))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return _as_text(value) if isinstance(value, str) else value
 
 
 def _figures(tally: Tally) -> Json:

@@ -35,6 +35,7 @@ from runcap.runs._tenants import (
     remaining,
     remove_limit,
     set_limit,
+    stop_labelled,
 )
 from runcap.runs._threads import parent_process_id, warn_if_parent_is_capped
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
@@ -73,6 +74,7 @@ __all__ = [
     "set_limit",
     "stop",
     "stop_all",
+    "stop_labelled",
     "stop_named",
     "stop_of",
     "surroundings",

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from runcap import alerts, telemetry
@@ -67,6 +67,12 @@ class LiveRun:
         if self.row.kind == "exec" and now is not first:  # its child can edit those files
             return (*first, *(limit for limit in now if limit not in first))
         return now
+
+    def call_as(self, labels: Mapping[str, str], tenant: Mapping[str, str]) -> None:
+        """Another tenant who joins a run keeps its own labels, and inherits those that it does not give."""
+        stored = json.loads(self.row.labels)
+        self.labels = stored if tenant.items() <= stored.items() else stored | dict(labels)
+        self.labels_json = json.dumps(self.labels, sort_keys=True)
 
     def tenant(self) -> dict[str, str]:
         """Its tenant labels. It may read the store."""

@@ -146,7 +146,10 @@ def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
     )._replace(**_columns(plan.budget, BUDGET_COLUMNS))
     nesting = Nesting(settings.gate.max_depth, settings.gate.max_descendants)
     tenant = {} if plan.key is None else tenant_of(store.database, settings, labels)
-    return LiveRun(store, settings, store.runs.open(row, nesting, plan.entries, tenant))
+    run = LiveRun(store, settings, store.runs.open(row, nesting, plan.entries, tenant))
+    if run.row.kind != "agent":
+        run.call_as(labels, tenant)
+    return run
 
 
 def _resume(row: RunRow, limits: Mapping[str, Any], parent: LiveRun | None) -> LiveRun:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 
-from runcap._errors import UsageError
+from runcap._errors import Stopped, UsageError
 from runcap._money import Dollars, parse_usd, to_nanos, to_usd
 from runcap._settings import STORED, Per, checked_limit, load_settings
-from runcap._status import EXEC_VARIABLE
+from runcap._status import EXEC_VARIABLE, Reason
 from runcap._text import check_labels, check_name
-from runcap.store import Account, Allowance, open_store, zone_of
+from runcap.store import Account, Allowance, is_shared, live_runs, open_store, zone_of
 
 
 @dataclass(frozen=True)
@@ -115,10 +115,8 @@ def remaining(labels: Mapping[str, object]) -> Balance | None:
 
     Limits for everyone count, and those for each value of a label that is not given do not.
     """
-    given = _checked(labels)
-    limits = [one for one in load_settings().limits if one.each is None or one.each in given]
-    store = open_store()
-    allowances = [one for one in store.limits.binding(limits, given) if one.nanos is not None]
+    given, limits, store = _checked(labels), load_settings().limits, open_store()
+    allowances = [one for one in store.limits.concerning(limits, given) if one.nanos is not None]
     latches = store.limits.latches_on(allowances) if any(one.limit.latch for one in allowances) else []
     balances = [_balance(one, any(map(one.is_tripped_by, latches))) for one in allowances]
     return min(balances, key=_tightness, default=None)
@@ -138,3 +136,18 @@ def _balance(allowance: Allowance, is_tripped: bool) -> Balance:
 def _tightness(balance: Balance) -> tuple[Decimal, float]:
     """Of two with as much left, the tighter is the one that stays so for longer."""
     return balance.left_usd, -(balance.resets_at.timestamp() if balance.resets_at else math.inf)
+
+
+def stop_labelled(labels: Mapping[str, str]) -> list[str]:
+    """Stop the live runs that have all of these labels, and return their ids.
+
+    A run that other tenants have joined goes on, since stopping it would stop them too.
+    """
+    store = open_store()
+    store.lease.reap(force=True)
+    stopped = []
+    for run, _ in live_runs(store.database):
+        if labels.items() <= json.loads(run.labels).items() and not is_shared(store.database, run, labels):
+            store.runs.stop(run.id, Stopped(f"Run {run.id} was stopped on request.", Reason.CANCELLED))
+            stopped.append(run.id)
+    return stopped

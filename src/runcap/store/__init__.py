@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runcap.store._accounts import Account, Change, tenant_of
+from runcap.store._accounts import Account, Change, is_shared, tenant_of
 from runcap.store._alerts import (
     HOUR,
     POSTS_PER_HOUR,
@@ -21,6 +21,7 @@ from runcap.store._allowance import ALL, Allowance, Credit, Latch, LimitName, fi
 from runcap.store._breakers import Breaker
 from runcap.store._breakers import Policy as BreakerPolicy
 from runcap.store._database import Database, unusable
+from runcap.store._forget import Erasure, erase, plan_erasure
 from runcap.store._jobs import DeadLetter, JobRow, JobState, Pause, dead_letters
 from runcap.store._journal import ToolHealth, WaitingRun, waiting_runs
 from runcap.store._ledger import Charge, Health, LockedPosition, Position, Settled
@@ -50,6 +51,7 @@ from runcap.store._search import (
     count_runs,
     find_runs,
     has_more_calls_than,
+    label_names,
     run_costs,
 )
 from runcap.store._store import Store, close_stores, is_postgres, open_store, store_if_open, store_location
@@ -79,6 +81,7 @@ __all__ = [
     "Delivery",
     "Ending",
     "Entry",
+    "Erasure",
     "Filter",
     "FoundRun",
     "Health",
@@ -113,11 +116,14 @@ __all__ = [
     "count_runs",
     "dead_letters",
     "digest",
+    "erase",
     "find_runs",
     "fingerprint_of",
     "first_call_time",
     "has_more_calls_than",
     "is_postgres",
+    "is_shared",
+    "label_names",
     "largest_hold_nanos",
     "latest_alerts",
     "latest_runs",
@@ -125,6 +131,7 @@ __all__ = [
     "month_start",
     "open_store",
     "period_of",
+    "plan_erasure",
     "postgres_settings",
     "prune",
     "prune_if_due",

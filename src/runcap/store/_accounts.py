@@ -18,6 +18,7 @@ from runcap._settings import STORED, Limit, Settings
 from runcap.store._database import Database, Reader, Transaction, marks
 from runcap.store._patience import retried
 from runcap.store._periods import Period
+from runcap.store._rows import RunRow
 
 _QUARTER_SECONDS = 900
 
@@ -113,6 +114,15 @@ def check_same_tenant(key: str, tenant: Mapping[str, str], stored_labels: str) -
             raise KeyConflict(f"The key {key!r} belongs to another {name}. Put the {name} in the key.")
 
 
+def is_shared(reader: Reader, run: RunRow, labels: Mapping[str, str]) -> bool:
+    """Whether callers who lack these labels have joined this run by its key, and made calls or runs in it."""
+    if run.key is None or run.kind == "agent":
+        return False
+    sql = "SELECT labels FROM calls WHERE run = ? UNION SELECT labels FROM runs WHERE parent = ?"
+    callers = reader.rows(sql, (run.id, run.id))
+    return any(not labels.items() <= json.loads(text).items() for (text,) in callers)
+
+
 def lock_account(tx: Transaction, account: Account) -> None:
     """Changes to one account are made one at a time. Calls do not wait for them."""
     tx.lock(f"account:{account.label}:{account.value}")
@@ -188,6 +198,10 @@ class Accounts:
             sql = f"SELECT DISTINCT label, value FROM {table} WHERE {which} ORDER BY label, value LIMIT ?"
             found.update(map(Account._make, self._database.rows(sql, values)))
         return sorted(found)[:count]
+
+    def has_credit(self) -> bool:
+        """Whether any account was ever given some."""
+        return bool(self._database.rows("SELECT 1 FROM credits LIMIT 1"))
 
     def count(self) -> int:
         both = "SELECT label, value FROM limits UNION SELECT label, value FROM credits"

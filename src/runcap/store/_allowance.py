@@ -42,6 +42,10 @@ class LimitName(NamedTuple):
         return cls.parse(scope.removeprefix(_SCOPE_PREFIX)) if scope and is_limit else None
 
     @property
+    def scope(self) -> str:
+        return _SCOPE_PREFIX + str(self)
+
+    @property
     def labels(self) -> dict[str, str]:
         """The fewest labels with which a run comes under it."""
         return {self.label: self.value} if self.value else {}

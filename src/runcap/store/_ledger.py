@@ -9,7 +9,7 @@ The rules that this file keeps:
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from runcap._errors import Stopped
@@ -23,6 +23,7 @@ from runcap.store._patience import retried
 from runcap.store._periods import Period
 from runcap.store._rows import SELECT_CALLS, SELECT_RUNS, CallRow, RunRow, insert
 from runcap.store._runs import Runs, lift_if_changed, lift_stops, lock_runs, put_stop, revive, waits_for_limit
+from runcap.store._search import Filter, call_condition
 from runcap.store._usage import PERIODS_LOCK, Totals
 
 T = TypeVar("T")
@@ -226,16 +227,16 @@ class Ledger:
     def holds_of(self, owner: str) -> list[str]:
         return [row[0] for row in self._database.rows("SELECT id FROM calls WHERE owner = ?", (owner,))]
 
-    def calls(self, run_id: str | None = None) -> Iterator[CallRow]:
+    def calls(self, run_id: str | None = None, wanted: Filter | None = None) -> Iterator[CallRow]:
         """Oldest first: all calls, or those charged to one run, its descendants' included."""
-        if run_id is None:
-            rows: Iterable[tuple[object, ...]] = self._database.stream(f"{SELECT_CALLS} ORDER BY time, id")
-        else:
+        condition, values = call_condition(wanted) if wanted else ("1 = 1", ())
+        if run_id is not None:
             ids = "SELECT id FROM calls WHERE run = ? UNION ALL SELECT call FROM nested_calls WHERE run = ?"
-            rows = self._database.stream(
-                f"{SELECT_CALLS} WHERE id IN ({ids}) ORDER BY time, id", [run_id] * 2
-            )
-        return map(CallRow._make, rows)
+            condition, values = f"id IN ({ids}) AND {condition}", (run_id, run_id, *values)
+        return map(
+            CallRow._make,
+            self._database.stream(f"{SELECT_CALLS} WHERE {condition} ORDER BY time, id", values),
+        )
 
     def latches(self) -> list[Latch]:
         return _limits.all_latches(self._database)

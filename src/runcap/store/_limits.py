@@ -197,6 +197,10 @@ class Limits:
         database = self._database
         return counting(database, lambda: allowances_for(database, database.now(), limits, labels))
 
+    def concerning(self, limits: Sequence[Limit], labels: Mapping[str, str]) -> list[Allowance]:
+        """Like `binding`, but without the limits for each value of a label that is not given."""
+        return self.binding([one for one in limits if one.each is None or one.each in labels], labels)
+
     def latches_on(self, allowances: Sequence[Allowance]) -> list[Latch]:
         return latches_on(self._database, allowances)
 

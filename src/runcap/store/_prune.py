@@ -17,14 +17,16 @@ from weakref import WeakKeyDictionary
 
 from runcap._errors import Stopped
 from runcap._settings import Settings
-from runcap.store._alerts import HOUR, TRAILING_HOURS
-from runcap.store._database import Database, Row, Transaction, marks
+from runcap.store._alerts import HOUR
+from runcap.store._database import Database, Row, Transaction, Values, marks
 from runcap.store._jobs import KEPT_RUNS
 from runcap.store._journal import WAITS
 
 log = logging.getLogger("runcap")
 
 DAY = 24 * HOUR
+TOTALS_DAYS = 32
+"""Running totals stay at least this long: a month with its own billing day is the sum of its days."""
 BATCH_ROWS = 200
 BATCH_TRANSCRIPTS = 10
 CHOSEN_ROWS = 50_000
@@ -48,11 +50,13 @@ class Pruned(NamedTuple):
     """Records go only up to here, which may be earlier than was asked."""
 
 
-class _Sweep(NamedTuple):
+class Sweep(NamedTuple):
     choose: str
     """Selects the keys of what is to go."""
     remove: Callable[[Transaction, list[Row]], int]
     batch: int = BATCH_ROWS
+    values: Values = ()
+    """The parameters of `choose`."""
 
 
 def month_start(now: float) -> float:
@@ -74,16 +78,16 @@ def prune(database: Database, days: int, *, dry_run: bool = False) -> Pruned:
     else:
         if not database.remote:
             database.rows("PRAGMA secure_delete = ON")  # or the text would linger in the file's free pages
-        counts = [_sweep(database, one) for one in sweeps]
-        _sweep(database, _usage(min(before, now - (TRAILING_HOURS + 1) * HOUR)))
+        counts = [run_sweep(database, one) for one in sweeps]
+        run_sweep(database, _usage(min(before, now - TOTALS_DAYS * DAY)))
     transcripts, calls, runs, alerts = counts
     return Pruned(transcripts, calls, runs, alerts, before)
 
 
-def _sweep(database: Database, sweep: _Sweep) -> int:
+def run_sweep(database: Database, sweep: Sweep) -> int:
     total = 0
     while True:  # each round removes something, or is the last
-        chosen, removed = list(database.stream(f"{sweep.choose} LIMIT {CHOSEN_ROWS}")), 0
+        chosen, removed = list(database.stream(f"{sweep.choose} LIMIT {CHOSEN_ROWS}", sweep.values)), 0
         for start in range(0, len(chosen), sweep.batch):
             with database.transaction() as tx:
                 began = time.monotonic()
@@ -108,20 +112,20 @@ def _still(tx: Transaction, chosen: list[Row], condition: str) -> list[str]:
     return [id for (id,) in tx.rows(sql, ids)]
 
 
-def _delete(tx: Transaction, table: str, column: str, ids: Sequence[str]) -> None:
+def delete_rows(tx: Transaction, table: str, column: str, ids: Sequence[str]) -> None:
     if ids:
         tx.run(f"DELETE FROM {table} WHERE {column} IN ({marks(ids)})", ids)
 
 
-def _transcripts(cutoff: float) -> _Sweep:
+def _transcripts(cutoff: float) -> Sweep:
     """A run's messages go too, since the evidence of a loop and a failed check quote its work."""
     has_one = f"(kind = 'agent' OR reason = 'loop') AND coalesce(message, '') <> '{PRUNED}'"
     condition = f"{_idle_since(cutoff)} AND {has_one}"
 
     def remove(tx: Transaction, chosen: list[Row]) -> int:
         ids = _still(tx, chosen, condition)
-        _delete(tx, "entries", "run", ids)
-        _delete(tx, "tool_calls", "run", ids)
+        delete_rows(tx, "entries", "run", ids)
+        delete_rows(tx, "tool_calls", "run", ids)
         if ids:
             among = f"id IN ({marks(ids)})"
             tx.run(
@@ -133,12 +137,12 @@ def _transcripts(cutoff: float) -> _Sweep:
             tx.run(f"UPDATE jobs SET message = NULL WHERE id IN ({jobs}) AND message IS NOT NULL", ids)
         return len(ids)
 
-    return _Sweep(f"SELECT id FROM runs WHERE {condition}", remove, BATCH_TRANSCRIPTS)
+    return Sweep(f"SELECT id FROM runs WHERE {condition}", remove, BATCH_TRANSCRIPTS)
 
 
-def _calls(before: float) -> _Sweep:
+def _calls(before: float) -> Sweep:
     def remove(tx: Transaction, chosen: list[Row]) -> int:
-        _delete(tx, "calls", "id", [id for id, _ in chosen])
+        delete_rows(tx, "calls", "id", [id for id, _ in chosen])
         for id, ancestors in chosen:
             for ancestor in ancestors.split():
                 tx.run("DELETE FROM nested_calls WHERE run = ? AND call = ?", (ancestor, id))
@@ -149,16 +153,16 @@ def _calls(before: float) -> _Sweep:
         f"SELECT id, ancestors FROM calls LEFT JOIN ({nested}) AS kept ON call = id"
         f" WHERE time < {before} AND run NOT IN ({_IN_USE}) AND call IS NULL"
     )
-    return _Sweep(choose, remove)
+    return Sweep(choose, remove)
 
 
-def _runs(before: float) -> _Sweep:
+def _runs(before: float) -> Sweep:
     condition = f"{_idle_since(before)} AND key IS NULL"
 
     def remove(tx: Transaction, chosen: list[Row]) -> int:
         ids = _still(tx, chosen, condition)
         for table, column in (("entries", "run"), ("tool_calls", "run"), ("runs", "id")):
-            _delete(tx, table, column, ids)
+            delete_rows(tx, table, column, ids)
         return len(ids)
 
     choose = (
@@ -169,27 +173,28 @@ def _runs(before: float) -> _Sweep:
         " UNION SELECT runs.id FROM runs JOIN below ON parent = below.id"
         f") SELECT id FROM runs WHERE {condition} EXCEPT SELECT id FROM above EXCEPT SELECT id FROM below"
     )
-    return _Sweep(choose, remove)
+    return Sweep(choose, remove)
 
 
-def _alerts(before: float) -> _Sweep:
-    def remove(tx: Transaction, chosen: list[Row]) -> int:
-        ids = [id for (id,) in chosen]
-        _delete(tx, "deliveries", "alert", ids)
-        _delete(tx, "alerts", "id", ids)
-        return len(ids)
-
-    return _Sweep(f"SELECT id FROM alerts WHERE time < {before}", remove)
+def delete_alerts(tx: Transaction, chosen: list[Row]) -> int:
+    ids = [id for (id,) in chosen]
+    delete_rows(tx, "deliveries", "alert", ids)
+    delete_rows(tx, "alerts", "id", ids)
+    return len(ids)
 
 
-def _usage(before: float) -> _Sweep:
+def _alerts(before: float) -> Sweep:
+    return Sweep(f"SELECT id FROM alerts WHERE time < {before}", delete_alerts)
+
+
+def _usage(before: float) -> Sweep:
     def remove(tx: Transaction, chosen: list[Row]) -> int:
         tx.run("DELETE FROM periods WHERE ends < ?", (int(before),))
         for key in chosen:
             tx.run("DELETE FROM usage WHERE ends = ? AND starts = ? AND label = ? AND value = ?", key)
         return len(chosen)
 
-    return _Sweep(f"SELECT ends, starts, label, value FROM usage WHERE ends < {int(before)}", remove)
+    return Sweep(f"SELECT ends, starts, label, value FROM usage WHERE ends < {int(before)}", remove)
 
 
 _look_at: WeakKeyDictionary[Database, float] = WeakKeyDictionary()

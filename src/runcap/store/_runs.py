@@ -139,7 +139,7 @@ class Runs:
                 for id, ancestors in tx.rows(
                     "SELECT id, ancestors FROM runs WHERE name = ? AND key = ?", (new.name, new.key)
                 ):
-                    return _open_by_key(tx, _lock_family(tx, id, ancestors, enclosing), new, tenant)
+                    return _open_by_key(tx, _lock_family(tx, id, ancestors, enclosing), new)
             ancestors = lock_runs(tx, enclosing) if enclosing else []
             run = new._replace(started=tx.now, touched=tx.now, active_since=tx.now)
             if problem := _count_descendant(tx, ancestors, nesting):
@@ -277,14 +277,12 @@ def _check_tenant(tx: Transaction, new: RunRow, tenant: Mapping[str, str]) -> No
         check_same_tenant(str(new.key), tenant, labels)
 
 
-def _open_by_key(tx: Transaction, family: list[RunRow], new: RunRow, tenant: Mapping[str, str]) -> Opened:
+def _open_by_key(tx: Transaction, family: list[RunRow], new: RunRow) -> Opened:
     run, *ancestors = family
     if run.task_hash != new.task_hash:
         raise KeyConflict(f"The key {run.key!r} names another task, in run {run.id}. Use a new key.")
     if run.kind != "agent":
-        # The stored run keeps its labels. The caller's calls count under the caller's own tenant.
-        labels = json.dumps(json.loads(run.labels) | dict(tenant), sort_keys=True)
-        run = _join(tx, run, new)._replace(labels=labels)
+        run = _join(tx, run, new)
     elif run.owner or run.interrupted:
         run = _take(tx, run, new.owner, {})
     else:

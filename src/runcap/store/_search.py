@@ -213,6 +213,12 @@ def count_runs(database: Database, wanted: Filter) -> int:
     return int(count)
 
 
+def label_names(database: Database, wanted: Filter) -> list[str]:
+    """Those that any matching call has."""
+    texts = database.stream(*_put("SELECT DISTINCT labels FROM calls WHERE {}", call_condition(wanted)))
+    return sorted({name for (text,) in texts for name in json.loads(text)})
+
+
 def has_more_calls_than(database: Database, wanted: Filter, count: int) -> bool:
     """In the filter's period, matching or not. It says whether summing them will take a while."""
     sql = f"SELECT 1 FROM calls WHERE time >= ? AND time < ? LIMIT 1 OFFSET {count:d}"

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import contextvars
 import hashlib
+import json
 import logging
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from runcap._errors import Stopped, ToolError
@@ -37,6 +39,8 @@ class Site:
     io: IO
     store: Store
     settings: ToolSettings
+    tenant: Callable[[], Mapping[str, str]]
+    """The run's tenant labels. It may read the store."""
     value: object
     """The caller's `context`."""
     variables: Callable[[], contextvars.Context]
@@ -136,7 +140,7 @@ class Runner:
             return await self._finish(row, ready)
         assert tool
         breaker, may_go = await site.store.do(
-            site.io, lambda: site.store.breakers.ask(_breaker(tool), self._policy)
+            site.io, lambda: site.store.breakers.ask(self._breaker(tool), self._policy)
         )
         if not may_go:
             return await self._finish(row._replace(verdict=DOWN), _results.down(breaker.hint))
@@ -179,10 +183,20 @@ class Runner:
         )
         health = None
         if told.healthy is not None and not (told.message and self._site.is_miss(told.message)):
-            health = ToolHealth(_breaker(self._tools[row.name]), self._policy, told.healthy, told.hint)
+            health = ToolHealth(self._breaker(self._tools[row.name]), self._policy, told.healthy, told.hint)
         self._remember(row)
         await self._site.save(row, health)
         return row
+
+    def _breaker(self, tool: Tool) -> str:
+        """Each tenant has its own: one's broken login says nothing of another's, and its hint is private."""
+        name = f"tool {tool.name} ({hashlib.sha256(tool.identity.encode()).hexdigest()[:8]})"
+        return f"{name} for {json.dumps(self._tenant, sort_keys=True)}" if self._tenant else name
+
+    @cached_property
+    def _tenant(self) -> Mapping[str, str]:
+        """First read while the store is asked about a breaker, and so off the event loop."""
+        return self._site.tenant()
 
     def _remember(self, row: ToolRow) -> None:
         if not row.executions or row.name not in self._tools:
@@ -199,10 +213,6 @@ class Runner:
 
 def _same(row: ToolRow) -> tuple[str, str]:
     return row.name, canonical(parse_arguments(row.arguments or ""))
-
-
-def _breaker(tool: Tool) -> str:
-    return f"tool {tool.name} ({hashlib.sha256(tool.identity.encode()).hexdigest()[:8]})"
 
 
 def _interrupted() -> Told:
