@@ -1,15 +1,23 @@
+import asyncio
 import json
 import re
+import secrets
+import shutil
 import subprocess
 import sys
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
-from support import json_lines
+from aiohttp import web
+from support import CHROMIUM_NAMES, json_lines
 
 import runcap
 from runcap.cli import main
-from runcap.store import open_store
+from runcap.reports.dashboard._server import application
+from runcap.store import CallRow, RunRow, open_store
+from runcap.store._rows import insert
 from runcap.testing import ToolCall
 
 HOSTILE = '=1+1 <img src=x onerror="window.owned=1"></script><a href="//x.invalid">\'%{x}\x1b[2J\x07\u202e'
@@ -86,3 +94,94 @@ def serve():
     for process in processes:
         process.terminate()
         process.communicate(timeout=30)
+
+
+@pytest.fixture
+def add_runs():
+    """Writes completed runs of one call straight into the store, where thousands are needed."""
+
+    def add(count, describe, nanos=10**7):
+        with open_store().database.transaction() as tx:
+            for number in range(count):
+                when, fields = time.time() - 60 * (count - number), describe(number)
+                labels = json.dumps(fields.pop("labels", {}), sort_keys=True)
+                first = secrets.token_hex(6), "agent", "agent", None, None, None, "m", labels, None, "", 0
+                run = RunRow(*first, when, when, when, "completed", "done", steps=1, spent_nanos=nanos)
+                tx.run(insert(RunRow, "runs"), run._replace(**fields))
+                call = CallRow(
+                    run.id,
+                    when,
+                    run.id,
+                    "",
+                    None,
+                    labels,
+                    1,
+                    1,
+                    "",
+                    "",
+                    "m",
+                    1,
+                    1,
+                    None,
+                    nanos,
+                    None,
+                    1,
+                    0,
+                    0,
+                    1,
+                )
+                tx.run(insert(CallRow, "calls"), call._replace(nanos=nanos, basis="reported", outcome="ok"))
+
+    return add
+
+
+@pytest.fixture(scope="module")
+def dashboard_url():
+    """One server for many tests, in this process. It finds the store and the settings at each request."""
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(application())
+
+    async def start():
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+
+    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
+    asyncio.run_coroutine_threadsafe(start(), loop).result()
+    yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture(scope="module")
+def screens():
+    """A wide one and a phone. Tests share them, so that the charting library is compiled once."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        path = next(filter(None, map(shutil.which, CHROMIUM_NAMES)))
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        phone = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+        clipboard = {"permissions": ["clipboard-read", "clipboard-write"]}
+        yield browser.new_context(**clipboard), browser.new_context(**clipboard, **phone)
+
+
+@pytest.fixture
+def visit(isolated, screens, dashboard_url):
+    """Opens the dashboard. The test fails on any script error, policy violation or outside request."""
+    problems = []
+
+    def open_page(path="/", *, phone=False, url=dashboard_url):
+        page = screens[phone].new_page()
+        page.site = url
+        page.set_default_timeout(120_000)
+        page.on("pageerror", problems.append)
+        page.on("console", lambda said: "Failed to load" in said.text or problems.append(said.text))
+        page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
+        page.goto(url + path)
+        return page
+
+    yield open_page
+    for page in [page for screen in screens for page in screen.pages]:
+        page.close()
+    assert problems == []

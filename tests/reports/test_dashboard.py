@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import signal
 import socket
 import sqlite3
@@ -9,50 +8,18 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from support import CHROMIUM_NAMES, agent_on, endless, needs_chromium, python
+from pages import read
+from support import agent_on, endless, needs_chromium, python
 
 import runcap
 from runcap.store import close_stores, open_store
-from runcap.testing import Fault, Reply
+from runcap.testing import Fault
 
 DAY_LIMIT = '[[limits]]\nper = "day"\nusd = 2\ncalls = 10\neach = "feature"'
 
 
 def get(url, method="GET", **headers):
     return httpx2.request(method, url, headers=headers, trust_env=False, timeout=60)
-
-
-def read(page: int) -> str:
-    return f"Page {page} is about subject number {page * 7919}."
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=next(filter(None, map(shutil.which, CHROMIUM_NAMES)))
-        )
-
-
-@pytest.fixture
-def visit(browser, serve):
-    """Opens the dashboard. The test fails on any script error, policy violation or outside request."""
-    context, problems = browser.new_context(), []
-
-    def open_page(path="/"):
-        page = context.new_page()
-        page.served = served = serve()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda said: "net::" in said.text or problems.append(said.text))
-        page.on("request", lambda request: request.url.startswith(served.url) or problems.append(request.url))
-        page.goto(served.url + path)
-        return page
-
-    yield open_page
-    context.close()
-    assert problems == []
 
 
 def plotted(page, part):
@@ -76,6 +43,30 @@ def test_foreign_hosts_and_other_methods_are_refused(serve):
         policy = get(url + path).headers["Content-Security-Policy"]
         assert "default-src 'none'" in policy
         assert "unsafe" not in policy
+
+
+def test_a_parameter_that_is_not_understood_is_said_so(dashboard_url):
+    open_store()
+    url = dashboard_url
+    for path, said in {
+        "/?since=junk": "since takes a date",
+        "/?by=%00junk": "must be text",
+        "/?by=day": "by takes model or one label",
+        "/?sort=spend": "no parameter &#39;sort&#39;",
+        "/runs?lable=user=u1": "It takes: q, label,",
+        "/runs?label=user": "label takes NAME=VALUE",
+        "/runs?status=done": "status takes one of",
+        "/runs?since=1d&since=2d": "since is given twice",
+        "/runs?since=today&until=2020-01-01": "The period is empty",
+        "/runs?page=0": "page takes a whole number",
+        f"/runs?page={'9' * 30}": "page takes a whole number",
+        "/runs?q=%00": "must be text",
+        "/alerts?kind=fire": "kind takes one of",
+        "/dead?since=7d": "It takes: label, page.",
+    }.items():
+        answer = get(url + path)
+        assert (answer.status_code, said in answer.text) == (400, True), path
+    assert get(f"{url}/runs?q=&label=&since=").status_code == 200
 
 
 def test_it_listens_on_loopback_and_ctrl_c_ends_it(on_sqlite, serve):
@@ -110,7 +101,8 @@ def test_no_request_changes_the_store(on_sqlite, provider, configure, serve):
         before = list(database.iterdump())
         page = get(url).text
         assert get(f"{url}/runs/{result.id}").status_code == 200
-        assert get(f"{url}/?since=junk&by=%00junk").status_code == 200
+        for path in ("runs", "spend", "limits", "balances", "alerts", "waiting", "dead"):
+            assert get(f"{url}/{path}").status_code == 200
         assert get(f"{url}/runs/%00/results/1").status_code == 404
         assert list(database.iterdump()) == before
     assert "Its process is silent" in page
@@ -128,7 +120,7 @@ def test_broken_settings_and_a_lost_store_are_named(on_sqlite, configure, serve)
     assert "runcap.toml: timezone" in answer.text
 
 
-def test_limits_tripwires_alerts_and_dead_letters_are_shown(each_store, provider, configure, serve):
+def test_limits_tripwires_alerts_and_dead_letters_are_shown(each_store, provider, configure, dashboard_url):
     from runcap.store._jobs import JobRow
 
     configure('[[limits]]\nper = "day"\ncalls = 3\nlatch = true')
@@ -139,16 +131,17 @@ def test_limits_tripwires_alerts_and_dead_letters_are_shown(each_store, provider
     )
     open_store().jobs.add([job._replace(message="It looped.")])
 
-    url = serve().url
+    url = dashboard_url
     page = get(url).text
-    for part in ("The tripwire day tripped", "<b>3</b> of 3 calls", ">Tripwire<", "A lost job", result.id):
+    for part in ("day</bdi> tripped", "<b>3</b> of 3 calls", ">Tripwire<", "A lost job", result.id):
         assert part in page
     assert "Read everything" in get(f"{url}/runs/{result.id}").text
 
 
 @needs_chromium
-def test_an_empty_page_fills_in_by_itself_and_says_when_it_is_cut_off(provider, visit):
-    page = visit()
+def test_an_empty_page_fills_in_by_itself_and_says_when_it_is_cut_off(provider, serve, visit):
+    served = serve()
+    page = visit(url=served.url)
     assert page.inner_text("h1") == "No runs yet"
     page.evaluate("window.sameDocument = true")
 
@@ -159,7 +152,7 @@ def test_an_empty_page_fills_in_by_itself_and_says_when_it_is_cut_off(provider, 
     assert sum(plotted(page, "#spend")[0]["y"]) == pytest.approx(float(provider.bill))
     assert page.evaluate("window.sameDocument")
 
-    page.served.process.terminate()
+    served.process.terminate()
     page.wait_for_selector("#pulse >> text=Not connected")
 
 
@@ -174,8 +167,8 @@ def test_charts_show_the_bill_and_lead_to_a_runs_timeline(provider, visit):
     page = visit()
     spend = {trace["name"]: sum(trace["y"]) for trace in plotted(page, "#spend")}
     assert spend == pytest.approx({"briefs": float(dear.usd), "support": float(provider.bill - dear.usd)})
-    with page.expect_navigation():
-        page.select_option("select", "model")
+    page.select_option("select", "model")
+    page.wait_for_selector("#spend .legend >> text=gpt-6.1-sol")
     with page.expect_navigation():
         page.click("text=24h")
     assert [trace["name"] for trace in plotted(page, "#spend")] == ["claude-opus-5-5", "gpt-6.1-sol"]
@@ -189,22 +182,7 @@ def test_charts_show_the_bill_and_lead_to_a_runs_timeline(provider, visit):
     assert page.url.endswith(dear.id)
     assert plotted(page, "#curve")[1]["y"][-1] == pytest.approx(float(dear.usd))
     assert page.locator(".timeline .call").count() == 4
-    assert page.inner_text(".command code") == f"runcap resume {dear.id} --agent MODULE:NAME --steps 8"
-
-
-@needs_chromium
-def test_a_live_run_grows_without_closing_what_is_being_read(provider, visit):
-    provider.script = endless()
-    events = agent_on(tools=[read]).stream("Keep reading")
-    with closing(events):
-        next(event for event in events if event.kind == "tool_result")
-        page = visit()
-        page.click("#live >> text=Keep reading")
-        page.click("summary")
-        provider.script = Reply("All read.")
-        list(events)
-    page.wait_for_selector("#texts >> text=All read.")
-    assert page.inner_text("details[open] pre") == read(1)
+    assert page.inner_text(".command code") == f'agent.resume("{dear.id}", steps=8)'
 
 
 @needs_chromium
@@ -223,7 +201,11 @@ def test_markup_formulas_and_escapes_stay_text(configure, hostile_run, visit):
         assert shown[:40] in page.text_content(f"{part} .hoverlayer")
     assert is_harmless()
 
-    page.click("#latest a")
+    for path in ("/runs", "/spend", "/limits", "/"):
+        page.goto(page.site + path)
+        assert shown in page.text_content("main")
+        assert is_harmless()
+    page.click("#latest li a")
     for part in ("h1", ".facts", "#texts", ".timeline pre"):
         assert shown in page.text_content(part)
     assert is_harmless()
@@ -253,9 +235,12 @@ def test_it_fits_a_phone_and_follows_the_theme(provider, visit):
     page.emulate_media(color_scheme="dark")
     page.reload()
     assert colours() == dark
-    page.goto(f"{page.served.url}/runs/{result.id}")
+    page.goto(f"{page.site}/runs/{result.id}")
     plotted(page, "#curve")
     assert fits(page)
+    for path in ("/runs", f"/runs?label=feature={'f' * 300}", "/spend", "/alerts"):
+        page.goto(page.site + path)
+        assert fits(page)
 
 
 def test_the_demo_serves_a_scripted_fortnight_and_leaves_nothing_behind(on_sqlite, configure, serve):

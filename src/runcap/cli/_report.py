@@ -86,7 +86,7 @@ def dashboard(
     ] = DASHBOARD_PORT,
 ) -> None:
     """Serve a read-only page of spend, limits, runs and alerts, on this machine only."""
-    from runcap.reports._server import serve
+    from runcap.reports.dashboard import serve
 
     load_settings()
     current_store()

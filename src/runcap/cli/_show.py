@@ -51,7 +51,7 @@ def show(
         if as_json:
             print_json(timeline_json(timeline))
         else:
-            _print(timeline, zone, store.jobs.state_of(row.name, row.key) if row.key else None)
+            _print(timeline, zone)
         return
     tool = kept_result(store, row, result)
     if as_json:
@@ -73,9 +73,9 @@ def _find(store: Store, name: str) -> RunRow:
     )
 
 
-def _print(timeline: Timeline, zone: tzinfo, job_state: str | None) -> None:
+def _print(timeline: Timeline, zone: tzinfo) -> None:
     run = timeline.run
-    for name, value in (_facts(timeline, zone) | {"Job": _JOB_STATES.get(job_state or "")}).items():
+    for name, value in (_facts(timeline, zone) | {"Job": _JOB_STATES.get(timeline.job_state or "")}).items():
         if value:
             print(f"{name:<8} {printable(value)}")
     if timeline.moments:
@@ -96,9 +96,16 @@ def _print(timeline: Timeline, zone: tzinfo, job_state: str | None) -> None:
     tools = (moment.source for moment in timeline.moments if isinstance(moment.source, ToolRow))
     if kept := next((tool for tool in tools if tool.result is not None), None):
         print(f"\nTo read a tool's result:\n  runcap show {run.id} --result {place_of(kept)}")
-    if timeline.resume:
-        where = ", with where your Agent is defined for MODULE:NAME" if "MODULE" in timeline.resume else ""
-        print(f"\nTo resume{where}:\n  {timeline.resume}")
+    for call, approve, deny in timeline.pending:
+        # People approve from this, so the arguments are never cut.
+        lines = [f"{call.name} {call.arguments or ''}", approve, deny]
+        print(
+            f"\nCall {call.approval_id} waits for approval:",
+            *(f"  {printable(one)}" for one in lines),
+            sep="\n",
+        )
+    if (way_on := timeline.way_on) and not timeline.pending:
+        print(f"\n{printable(way_on.words)}" + (f"\n  {printable(way_on.command)}" if way_on.command else ""))
 
 
 def _facts(timeline: Timeline, zone: tzinfo) -> dict[str, str | None]:
@@ -123,7 +130,7 @@ def _facts(timeline: Timeline, zone: tzinfo) -> dict[str, str | None]:
         "Used": ", ".join(used),
         "Held": dollars(run.held_nanos) if run.held_nanos else None,
         "Status": run.status + (f" ({run.reason})" if run.reason else ""),
-        "Why": run.message or run.stop_message,
+        "Why": timeline.message,
     }
 
 
@@ -134,6 +141,8 @@ def _print_moment(moment: Moment, clock: str) -> None:
         money = [aligned(source.nanos), aligned(moment.total_nanos)]
     elif isinstance(source, ToolRow):
         step, title = place_of(source), f"{title} {_clipped(source.arguments or '')}".rstrip()
+    if moment.said:
+        print(_ROW.format("", "", "", "", "", printable(f"> {_clipped(moment.said)}")))
     said = f"{title}: {words.detail}" if words.detail else title
     print(_ROW.format(clock, step, *money, moment.kind, printable(said)))
     quote = [f"> {_clipped(words.quote)}"] if words.quote else []

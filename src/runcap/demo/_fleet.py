@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import itertools
+import json
 import logging
 import os
 import random
@@ -59,6 +60,15 @@ _MISHAPS = {11: [_STUCK], 9: [_DOWN], 7: [_STUCK], 4: [_SPRAWLING] * 5, 2: [_FLA
 """By how many days ago."""
 
 
+def _provider_file() -> Path:
+    return Path(os.environ.get("RUNCAP_STORE", "")).parent / "demo-provider.json"
+
+
+# A command that is copied from the page imports this module. It must reach the scripted model too.
+if _provider_file().exists():
+    os.environ.update(json.loads(_provider_file().read_text()))
+
+
 def search(query: str) -> str:
     """Search the company's records."""
     if "invoice" in query:
@@ -74,11 +84,14 @@ def _agent(name: str, model: str, usd: float) -> runcap.Agent:
 
 
 briefs = _agent("briefs", "claude-opus-5-5", 1)
+support = _agent("support", "claude-sonnet-5-5", 0.5)
+code_review = _agent("code-review", "claude-opus-5-5", 1)
+enrichment = _agent("enrichment", "gpt-6.1-sol", 0.5)
 _FEATURES = (
     (briefs, 3, "Write a brief on {}"),
-    (_agent("support", "claude-sonnet-5-5", 0.5), 6, "Answer {}'s ticket about billing"),
-    (_agent("code-review", "claude-opus-5-5", 1), 3, "Review the pull request for {}'s import"),
-    (_agent("enrichment", "gpt-6.1-sol", 0.5), 3, "Fill in the account record of {}"),
+    (support, 6, "Answer {}'s ticket about billing"),
+    (code_review, 3, "Review the pull request for {}'s import"),
+    (enrichment, 3, "Fill in the account record of {}"),
 )
 """Each agent, its runs on a working day, and its task."""
 
@@ -115,7 +128,10 @@ class _Model:
             return Reply(answer, output_tokens=tokens * 2)
         query = f"{_COMPANIES[(_COMPANIES.index(company) + done // 8) % 8]} {_TOPICS[done % 8]}"
         delay = dice.uniform(6, 14) if is_slow and done > 2 else 0
-        return Reply(tool_calls=[ToolCall("search", {"query": query})], output_tokens=tokens, delay=delay)
+        said = f"Next I need the records on {query}." if done % 3 == 0 else ""
+        return Reply(
+            said, tool_calls=[ToolCall("search", {"query": query})], output_tokens=tokens, delay=delay
+        )
 
 
 def main() -> None:
@@ -131,6 +147,7 @@ def main() -> None:
         mock.patch.dict(os.environ, fake.env),
         mock.patch("logging.lastResort", logging.NullHandler()),
     ):
+        _provider_file().write_text(json.dumps(fake.env))
         _play_history(store)
         with subprocess.Popen([sys.executable, "-m", "runcap", "dashboard", "--port", "0"]) as dashboard:
             try:
@@ -145,6 +162,9 @@ def _play_history(store: Path) -> None:
         print(f"\rDay {DAYS - days_ago} of {DAYS}", end="" if days_ago else "\n", flush=True)
         if not days_ago:
             Path(os.environ["RUNCAP_CONFIG"]).write_text(_SETTINGS + _LIMITS)
+            runcap.set_limit({"user": _USERS[1]}, usd=20, per="month")
+            runcap.set_limit({"user": _USERS[2]}, usd=3, per="month")
+            runcap.add_credit({"user": _USERS[2]}, 5, key="invoice-17")
         for when, agent, task in sorted(_work_of_day(days_ago, dice), key=lambda work: work[0]):
             began = time.time()
             labels = {"feature": agent.name, "user": "u140" if task == _SPRAWLING else dice.choice(_USERS)}

@@ -64,7 +64,7 @@ class Tally:
     @property
     def unfinished(self) -> int:
         """The runs that ended in any way but `completed`."""
-        return sum(run.status not in (Status.COMPLETED, Status.RUNNING) for run in self.runs)
+        return sum(run.status not in (Status.COMPLETED, Status.RUNNING, Status.WAITING) for run in self.runs)
 
     @property
     def nanos_per_run(self) -> Spread | None:

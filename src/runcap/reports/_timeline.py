@@ -1,9 +1,7 @@
 """One run, from its task to its answer: what `runcap show` prints and the dashboard draws."""
 
 import json
-import math
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -14,11 +12,30 @@ from runcap._errors import UsageError
 from runcap._money import dollars, to_usd
 from runcap._status import Basis, Outcome, Reason, Status
 from runcap._text import counted
-from runcap.store import LIMIT_COLUMNS, CallRow, Entry, RunRow, Store, ToolRow, ToolState, child_runs
+from runcap.reports._commands import (
+    PendingCall,
+    WayOn,
+    pending_call,
+    resume_command,
+    way_on,
+    without_advice,
+)
+from runcap.store import (
+    LIMIT_COLUMNS,
+    Approval,
+    CallRow,
+    Entry,
+    RunRow,
+    Store,
+    ToolRow,
+    ToolState,
+    child_runs,
+    live_processes,
+)
 
 Json = dict[str, Any]
 
-_NOTED = ("wait", "discard", "rejected")
+_NOTED = ("wait", "discard", "rejected", "fallback", "shorten")
 _TROUBLES = {
     Outcome.UNSENT: "could not connect",
     Outcome.REJECTED: "rejected",
@@ -33,11 +50,13 @@ _TROUBLES = {
 class Moment(NamedTuple):
     time: float
     kind: str
-    """`call`, `tool`, `wait`, `discard`, `rejected`, or `run` for the start of a nested one."""
+    """`call`, `tool`, `run` for the start of a nested one, or the kind of an entry of the journal."""
     step: int | None
     source: CallRow | ToolRow | Entry | RunRow
     total_nanos: int = 0
     """What the run had spent on the calls up to here, those of nested runs included."""
+    said: str = ""
+    """What the model wrote beside its tool calls. The first call of the step has it."""
 
 
 class Words(NamedTuple):
@@ -53,10 +72,22 @@ class Words(NamedTuple):
 class Timeline:
     run: RunRow
     now: float
+    """For a run whose process is silent, its last sign of life."""
     task: str | None
     answer: str | None
     moments: list[Moment]
     resume: str | None
+    way_on: WayOn | None
+    pending: list[PendingCall]
+    job_state: str | None
+    is_silent: bool
+    """It is still open, but its process has died or let its lease run out."""
+
+    @property
+    def message(self) -> str:
+        """Why it ended or is stopping."""
+        message = self.run.message or self.run.stop_message or ""
+        return without_advice(message) if self.way_on else message
 
     @property
     def calls(self) -> list[CallRow]:
@@ -84,21 +115,43 @@ def read_timeline(store: Store, run: RunRow) -> Timeline:
     for moment in sorted(_moments(store, run, entries), key=lambda moment: moment.time):
         total_nanos += moment.source.nanos if isinstance(moment.source, CallRow) else 0
         moments.append(moment._replace(total_nanos=total_nanos))
+    is_silent = run.owner is not None and run.owner not in live_processes(store.database)
+    is_going = run.status == Status.RUNNING and not is_silent
+    job_state = store.jobs.state_of(run.name, run.key) if run.key else None
     return Timeline(
         run,
-        store.database.now(),
-        task=setup["items"][-1]["content"] if setup.get("items") else run.task,
+        run.touched if is_silent else store.database.now(),
+        task=_task(run, setup),
         answer=last["text"] if is_answered else None,
         moments=moments,
-        resume=_resume_command(run, setup),
+        resume=None if is_going else resume_command(run, setup),
+        way_on=way_on(run, setup, job_state, is_going=is_going),
+        pending=[pending_call(call, setup) for call in _undecided(run, moments)],
+        job_state=job_state,
+        is_silent=is_silent,
     )
+
+
+def _task(run: RunRow, setup: Json) -> str | None:
+    """Whole, if its transcript is kept. Format 1 kept it only as the last of the opening items."""
+    task: str | None = setup.get("task") or (setup["items"][-1]["content"] if setup.get("items") else None)
+    return task if isinstance(task, str) else run.task
+
+
+def _undecided(run: RunRow, moments: list[Moment]) -> list[ToolRow]:
+    if run.status != Status.WAITING or run.stop_reason == Reason.CANCELLED:
+        return []
+    tools = [moment.source for moment in moments if isinstance(moment.source, ToolRow)]
+    return [tool for tool in tools if tool.approval == Approval.PENDING and tool.step == tools[-1].step]
 
 
 def _moments(store: Store, run: RunRow, entries: list[Entry]) -> Iterator[Moment]:
     # A tool's time is by its worker's clock and all others by the store's, so its reply places it.
-    asked = {entry.body["step"]: entry.time for entry in entries if entry.kind == "reply"}
+    asked = {entry.body["step"]: entry for entry in entries if entry.kind == "reply"}
     for tool in store.journal.tool_calls(run.id):
-        yield Moment(asked.get(tool.step, tool.time), "tool", tool.step, tool)
+        reply = asked.get(tool.step)
+        said = reply.body["text"] if reply and not tool.place else ""
+        yield Moment(reply.time if reply else tool.time, "tool", tool.step, tool, said=said)
     for child in child_runs(store.database, run.id):
         yield Moment(child.started, "run", None, child)
     for entry in entries:
@@ -106,24 +159,6 @@ def _moments(store: Store, run: RunRow, entries: list[Entry]) -> Iterator[Moment
             yield Moment(entry.time, entry.kind, entry.body.get("step"), entry)
     for call in store.ledger.calls(run.id):
         yield Moment(call.time, "call", call.step if call.run == run.id else None, call)
-
-
-def _resume_command(run: RunRow, setup: Json) -> str | None:
-    """It holds no text of a user's, a model's or a tool's. A limit that was hit is doubled."""
-    if "items" not in setup or run.status in (Status.COMPLETED, Status.RUNNING):
-        return None
-    if run.reason == Reason.NESTING:
-        return None
-    words = ["runcap", "resume", run.id]
-    if not setup.get("origin") and setup.get("needs_code", True):
-        words += ["--agent", "MODULE:NAME"]
-    column = LIMIT_COLUMNS.get(run.reason or "")
-    if column and run.scope == "run" and (limit := getattr(run, column)) is not None:
-        # Twice a limit that let nothing through may let nothing through again.
-        floor = {"usd": 0 if run.steps else 10**9, "tokens": 0 if run.steps else 100_000, "seconds": 60}
-        doubled = max(math.ceil(limit * 2), floor.get(run.reason or "", 2))
-        words += [f"--{run.reason}", f"{to_usd(doubled):f}" if run.reason == Reason.USD else str(doubled)]
-    return shlex.join(words)
 
 
 def kept_result(store: Store, run: RunRow, place: str) -> ToolRow:
@@ -173,10 +208,20 @@ def words_for(moment: Moment) -> Words:
         return Words(
             f"{source.name or source.kind} {source.id}", f"{ending}, {dollars(source.spent_nanos)}", []
         )
-    if source.kind == "wait":
-        return Words(f"{duration(source.body['seconds'])} before a retry", source.body["why"], [])
-    title = "A paid reply was no answer" if source.kind == "discard" else "The answer failed its check"
-    return Words(title, "", [source.body["why"]], source.body.get("text", ""))
+    return _entry_words(source.kind, source.body)
+
+
+def _entry_words(kind: str, body: Json) -> Words:
+    if kind == "wait":
+        return Words(f"{duration(body['seconds'])} before a retry", body["why"], [])
+    if kind == "fallback":
+        return Words(f"Fell back from {body['from']} to {body['model']}", "", [body["why"]])
+    if kind == "shorten":
+        cuts = {"shortened": counted(body["results"], "result"), "left out": counted(body["turns"], "turn")}
+        done = [f"{what} {how}" for how, what in cuts.items() if not what.startswith("0 ")]
+        return Words("Its history was shortened", ", ".join(done), [body["why"]])
+    title = "A paid reply was no answer" if kind == "discard" else "The answer failed its check"
+    return Words(title, "", [body["why"]], body.get("text", ""))
 
 
 def _call_words(call: CallRow, *, nested: bool) -> Words:
@@ -208,6 +253,9 @@ def _tool_words(tool: ToolRow) -> Words:
     details = [
         "no result yet" if tool.state == ToolState.STARTED else counted(tool.result_chars, "character")
     ]
+    if tool.approval:
+        details = details if tool.executions else []
+        details.append("waits for approval" if tool.approval == Approval.PENDING else tool.approval)
     if tool.executions > 1:
         details.append(f"run {tool.executions} times")
     if tool.seconds is not None and tool.executions:
@@ -215,7 +263,7 @@ def _tool_words(tool: ToolRow) -> Words:
     warnings = []
     if tool.verdict != "allow":
         warnings.append(f"verdict {tool.verdict}" + (f": {tool.evidence}" if tool.evidence else ""))
-    elif tool.state not in (ToolState.OK, ToolState.STARTED):
+    elif tool.state not in (ToolState.OK, ToolState.STARTED) and tool.approval != Approval.DENIED:
         warnings.append("outcome unknown" if tool.state == ToolState.UNKNOWN else tool.state)
     return Words(tool.name, ", ".join(details), warnings)
 
@@ -250,6 +298,7 @@ def timeline_json(timeline: Timeline) -> Json:
         "timeline": [
             {"kind": moment.kind, "time": _utc(moment.time), "step": moment.step}
             | _source_fields(moment.source, timeline.now)
+            | ({"said": moment.said} if moment.said else {})
             | {"total_usd": to_usd(moment.total_nanos)}
             for moment in timeline.moments
         ],
@@ -268,7 +317,7 @@ def tool_fields(tool: ToolRow) -> Json:
         "state": tool.state,
         "executions": tool.executions,
         "seconds": tool.seconds,
-    }
+    } | ({"approval": tool.approval, "approval_id": tool.approval_id} if tool.approval else {})
 
 
 def _arguments(text: str) -> object:
@@ -286,7 +335,9 @@ def _source_fields(source: CallRow | ToolRow | Entry | RunRow, now: float) -> Js
         return asdict(source.public())
     if isinstance(source, ToolRow):
         return tool_fields(source)
-    return {"run": run_fields(source, now)} if isinstance(source, RunRow) else source.body
+    if isinstance(source, RunRow):
+        return {"run": run_fields(source, now)}
+    return {name: value for name, value in source.body.items() if name != "history"}
 
 
 def _utc(time: float) -> datetime:

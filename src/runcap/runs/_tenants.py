@@ -146,7 +146,7 @@ def stop_labelled(labels: Mapping[str, str]) -> list[str]:
     store = open_store()
     store.lease.reap(force=True)
     stopped = []
-    for run, _ in live_runs(store.database):
+    for run in live_runs(store.database):
         if labels.items() <= json.loads(run.labels).items() and not is_shared(store.database, run, labels):
             store.runs.stop(run.id, Stopped(f"Run {run.id} was stopped on request.", Reason.CANCELLED))
             stopped.append(run.id)

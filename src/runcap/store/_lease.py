@@ -57,6 +57,10 @@ def _is_alive(pid: int) -> bool:
         return True  # not ours to see, so its lease decides
 
 
+def is_dead(now: float, machine: str, pid: int, expires: float) -> bool:
+    return expires < now or (machine == _machine() and not _is_alive(pid))
+
+
 class Lease:
     """This process's presence in one store."""
 
@@ -147,7 +151,7 @@ class Lease:
         self._reap_at = time.monotonic() + TICK_SECONDS
         now = self._database.now()
         for owner, machine, pid, expires in self._database.rows("SELECT * FROM owners"):
-            if owner != self._owner and (expires < now or (machine == _machine() and not _is_alive(pid))):
+            if owner != self._owner and is_dead(now, machine, pid, expires):
                 self._bury(owner, expires)
 
     @retried

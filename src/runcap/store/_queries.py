@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from runcap._status import Basis
 from runcap.store._database import Database
+from runcap.store._lease import is_dead
 from runcap.store._prune import month_start
 from runcap.store._rows import SELECT_RUNS, RunRow
 from runcap.store._search import CALL_KINDS, Filter, call_condition
@@ -75,7 +76,7 @@ _NOT_PRUNED = (
 
 def spend_slices(database: Database, wanted: Filter) -> Iterator[Slice]:
     condition, values = call_condition(wanted)
-    for model, labels, would_refuse, *sums in database.rows(_SLICES.format(condition), values):
+    for model, labels, would_refuse, *sums in database.stream(_SLICES.format(condition), values):
         yield Slice(model, labels, would_refuse, Spend._make(map(int, sums)))
 
 
@@ -104,8 +105,12 @@ def latest_runs(database: Database, limit: int) -> list[RunRow]:
     return [RunRow(*row) for row in database.rows(f"{SELECT_RUNS} ORDER BY started DESC LIMIT ?", (limit,))]
 
 
-def live_runs(database: Database) -> list[tuple[RunRow, bool]]:
-    """Dearest first, each with whether its process still keeps its lease."""
-    alive = {id for (id,) in database.rows("SELECT id FROM owners WHERE expires >= ?", (database.now(),))}
-    runs = map(RunRow._make, database.rows(f"{SELECT_RUNS} WHERE owner IS NOT NULL"))
-    return [(run, run.owner in alive) for run in sorted(runs, key=lambda run: -run.spent_nanos)]
+def live_runs(database: Database) -> list[RunRow]:
+    """Those that are open, in no order."""
+    return [RunRow(*row) for row in database.rows(f"{SELECT_RUNS} WHERE owner IS NOT NULL")]
+
+
+def live_processes(database: Database) -> set[str]:
+    """The processes that are not dead. A run of any other is still open, but will not go on."""
+    now = database.now()
+    return {owner for owner, *lease in database.rows("SELECT * FROM owners") if not is_dead(now, *lease)}

@@ -1,9 +1,5 @@
-// Draws the charts with Plotly, and keeps the page fresh by swapping in the parts that changed.
+// Draws the charts with Plotly. The server puts their numbers, and where they lead, in data-chart.
 "use strict";
-
-const REFRESH_MS = 3000;
-const root = document.documentElement;
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 function colour(name) {
   // A variable may hold light-dark(), which only an element's own style resolves.
@@ -143,93 +139,48 @@ const CHARTS = {
   },
 };
 
+// The address behind a click, by kind of chart.
+const LINKS = {
+  spend(chart, { points: [point], event }) {
+    // Plotly names the whole stack, so the height of the click says which part of it is meant.
+    const { yaxis, pointIndex: place } = point;
+    let usd = yaxis.p2d(event.clientY - event.target.getBoundingClientRect().top);
+    const hit = chart.series.find((series) => series.usd[place] && (usd -= series.usd[place]) <= 0);
+    return (hit ?? chart).links[place];
+  },
+  runs: (chart, { points: [point] }) => `/runs/${point.customdata}`,
+  curve: (chart, { points: [point] }) => `#call-${chart.points[point.pointIndex].id}`,
+};
+
 function draw(element) {
   if (!element.clientWidth) return;
-  const chart = JSON.parse(element.dataset.chart);
+  const read = () => JSON.parse(element.dataset.chart);
+  const chart = read();
   const [traces, look] = CHARTS[chart.kind](chart, Math.max(3, Math.floor(element.clientWidth / 95)));
   const isNew = !element.data;
   Plotly.react(element, traces, { ...look, width: element.clientWidth, height: element.clientHeight }, { displayModeBar: false });
-  if (isNew && chart.kind === "runs") {
-    element.on("plotly_click", (event) => location.assign(`/runs/${event.points[0].customdata}`));
+  if (isNew) {
+    element.on("plotly_click", (click) => location.assign(LINKS[chart.kind](read(), click)));
     element.on("plotly_hover", () => element.classList.add("pointing"));
     element.on("plotly_unhover", () => element.classList.remove("pointing"));
   }
 }
 
-const charts = (within) => [...within.querySelectorAll("[data-chart]")];
+const drawn = new Set();
 const sizes = new ResizeObserver((entries) => entries.forEach((entry) => draw(entry.target)));
-const served = new WeakMap();
 
-// Remember each part as the server sent it, before Plotly draws in it.
-function adopt(element) {
-  for (const part of [element, ...element.querySelectorAll("[data-part]")]) served.set(part, part.outerHTML);
-  charts(element).forEach((chart) => sizes.observe(chart));
-}
-
-function swap(old, fresh) {
-  const html = fresh.outerHTML;
-  for (const details of old.querySelectorAll("details[open]")) {
-    fresh.querySelector(`#${CSS.escape(details.id)}`)?.setAttribute("open", "");
-  }
-  for (const chart of charts(old)) {
+// Draws the charts that are new on the page, and lets go of those that have left it.
+function trackCharts() {
+  for (const chart of drawn) {
+    if (chart.isConnected) continue;
+    drawn.delete(chart);
     sizes.unobserve(chart);
     Plotly.purge(chart);
   }
-  const focused = old.contains(document.activeElement) && document.activeElement.getAttribute("href");
-  old.replaceWith(fresh);
-  adopt(fresh);
-  served.set(fresh, html);
-  if (focused) fresh.querySelector(`[href="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
-}
-
-// Never pull away what someone is selecting, choosing from or pointing at.
-function inUse(part) {
-  const selection = getSelection();
-  const selected = !selection.isCollapsed && selection.containsNode(part, true);
-  return selected || part.querySelector("select:focus, .hoverlayer > *");
-}
-
-function say(state) {
-  const pulse = document.getElementById("pulse");
-  if (pulse.textContent !== state) pulse.textContent = state;
-  pulse.classList.toggle("lost", state !== "Live");
-}
-
-async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(120000) });
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  const [main, fresh] = [document, page].map((one) => one.querySelector("main"));
-  document.title = page.title;
-  if (main.dataset.page !== fresh.dataset.page) return swap(main, fresh);
-  for (const part of fresh.querySelectorAll("[data-part]")) {
-    const old = document.getElementById(part.id);
-    if (old && served.get(old) !== part.outerHTML && !inUse(old)) swap(old, part);
+  for (const chart of document.querySelectorAll("[data-chart]")) {
+    if (!drawn.has(chart)) sizes.observe(chart);
+    drawn.add(chart);
   }
 }
 
-async function keepFresh() {
-  const began = performance.now();
-  if (!document.hidden) await refresh().then(() => say("Live"), () => say("Not connected"));
-  // A run's page is read whole each time, so a very long one is asked for less often.
-  const rest = location.pathname === "/" ? 0 : Math.min((performance.now() - began) * 10, 60000);
-  setTimeout(keepFresh, Math.max(REFRESH_MS, rest));
-}
-
-const redraw = () => charts(document).forEach(draw);
-
-document.addEventListener("change", (event) => event.target.form?.submit());
-document.addEventListener("click", async ({ target }) => {
-  if (target.id === "theme") {
-    const system = prefersDark.matches ? "dark" : "light";
-    const chosen = (root.dataset.theme || system) === "dark" ? "light" : "dark";
-    // Choosing the system's own theme goes back to following it.
-    root.dataset.theme = localStorage.theme = chosen === system ? "" : chosen;
-    redraw();
-  } else if (target.matches("[data-copy]")) {
-    await navigator.clipboard.writeText(target.previousElementSibling.textContent);
-    target.textContent = "Copied";
-  }
-});
-prefersDark.addEventListener("change", redraw);
-adopt(document.querySelector("main"));
-setTimeout(keepFresh, REFRESH_MS);
+const redraw = () => drawn.forEach(draw);

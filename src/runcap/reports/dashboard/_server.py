@@ -15,7 +15,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from runcap._errors import RuncapError, Stopped, UsageError
-from runcap.reports._pages import FOLDER, Missing, Pages
+from runcap.reports.dashboard._pages import Missing, Pages, Request
+from runcap.reports.dashboard._view import BadAddress
 
 # Another site can point its own name at 127.0.0.1, but cannot make the browser send one of these.
 # Any port will do, since a tunnel has its own.
@@ -33,6 +34,14 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+_REFRESH = "Runcap-Refresh"
+"""The header with which an open page asks for itself again."""
+_PROBLEMS = {
+    BadAddress: (400, "This address is not understood"),
+    Missing: (404, "Not found"),
+    Stopped: (503, "The store cannot be read"),
+    RuncapError: (503, "This cannot be shown"),
+}
 
 
 def serve(port: int, announce: Callable[[str], None]) -> None:
@@ -44,51 +53,54 @@ def serve(port: int, announce: Callable[[str], None]) -> None:
         raise UsageError(f"Port {port} cannot be used ({cause}). Pick another with --port.") from None
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
     with contextlib.suppress(KeyboardInterrupt):
-        web.run_app(_application(), sock=listener, print=lambda _: announce(url), shutdown_timeout=1)
+        web.run_app(application(), sock=listener, print=lambda _: announce(url), shutdown_timeout=1)
 
 
-def _application() -> web.Application:
+def application() -> web.Application:
     plotly = importlib.metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    assets = {name: FOLDER / name for name in ("page.css", "page.js", "theme.js", "icon.svg")}
+    assets = {path.name: path for path in Path(__file__).with_name("assets").iterdir()}
     assets["plotly.js"] = Path(str(plotly))
     pages = Pages(_MAP_STYLES.findall(assets["plotly.js"].read_text(encoding="utf-8")))
-
-    async def page(render: Callable[[], str], kind: str = "text/html") -> web.Response:
-        status = 200
-        try:
-            text = await asyncio.to_thread(render)
-        except Missing as error:
-            status, text, kind = 404, pages.problem("Not found", str(error)), "text/html"
-        except RuncapError as error:
-            title = "The store cannot be read" if isinstance(error, Stopped) else "This cannot be shown"
-            status, text, kind = 503, pages.problem(title, str(error)), "text/html"
-        return web.Response(
-            text=text, status=status, content_type=kind, headers={"Cache-Control": "no-store"}
-        )
-
-    async def overview(request: web.Request) -> web.Response:
-        return await page(lambda: pages.overview(request.query.get("since"), request.query.get("by")))
-
-    async def run(request: web.Request) -> web.Response:
-        return await page(lambda: pages.run(request.match_info["run"]))
-
-    async def result(request: web.Request) -> web.Response:
-        return await page(
-            lambda: pages.result(request.match_info["run"], request.match_info["place"]), "text/plain"
-        )
 
     async def asset(request: web.Request) -> web.FileResponse:
         if request.match_info["name"] not in assets:
             raise web.HTTPNotFound
         return web.FileResponse(assets[request.match_info["name"]], headers={"Cache-Control": "no-cache"})
 
-    application = web.Application(middlewares=[_only_our_host])
-    application.router.add_get("/", overview)
-    application.router.add_get("/runs/{run}", run)
-    application.router.add_get("/runs/{run}/results/{place}", result)
-    application.router.add_get("/assets/{name}", asset)
-    application.on_response_prepare.append(_harden)
-    return application
+    app = web.Application(middlewares=[_only_our_host])
+    app.router.add_get("/assets/{name}", asset)
+    app.router.add_get("/runs/{run}/results/{place}", _handler(pages, pages.result, "text/plain"))
+    for path, render in {
+        "/": pages.overview,
+        "/runs": pages.runs,
+        "/runs/{run}": pages.run,
+        "/spend": pages.spend,
+        "/limits": pages.limits,
+        "/balances": pages.balances,
+        "/alerts": pages.alerts,
+        "/waiting": pages.waiting,
+        "/dead": pages.dead_letters,
+        "/dead/{job}": pages.dead_letter,
+        "/{path:.*}": pages.nothing,
+    }.items():
+        app.router.add_get(path, _handler(pages, render))
+    app.on_response_prepare.append(_harden)
+    return app
+
+
+def _handler(pages: Pages, render: Callable[[Request], str], content_type: str = "text/html") -> Handler:
+    async def handle(sent: web.Request) -> web.Response:
+        request = Request(sent.path, [*sent.query.items()], sent.match_info, _REFRESH in sent.headers)
+        try:
+            status, kind, text = 200, content_type, await asyncio.to_thread(render, request)
+        except RuncapError as error:
+            status, title = next(answer for cause, answer in _PROBLEMS.items() if isinstance(error, cause))
+            kind, text = "text/html", pages.problem(title, str(error))
+        return web.Response(
+            text=text, status=status, content_type=kind, headers={"Cache-Control": "no-store"}
+        )
+
+    return handle
 
 
 @web.middleware

@@ -1,0 +1,195 @@
+"""What an address asks for, and the addresses that lead on from it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import tzinfo
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from runcap._errors import RuncapError, UsageError
+from runcap.reports._filters import one_of, parse_filter
+from runcap.reports._periods import Period, Unit
+from runcap.reports._report import TIMES, label_of, parse_groupings
+from runcap.store import SORTS
+
+PAGE_ROWS = 50
+FILTERS = ("q", "label", "without", "model", "calls", "status", "reason", "scope", "since", "until")
+
+_REPEATABLE = ("label", "without", "status")
+_PARAMETERS = {
+    "/": (*FILTERS, "by"),
+    "/runs": (*FILTERS, "sort", "page"),
+    "/spend": (*FILTERS, "by", "skip", "page"),
+    "/limits": ("label", "page"),
+    "/balances": ("q", "label", "page"),
+    "/alerts": ("label", "kind", "page"),
+    "/dead": ("label", "page"),
+    "/waiting": ("label", "page"),
+}
+"""What each list takes. The page of one run or dead letter takes only `page`."""
+_DEFAULT_SINCE = {"/": "14d", "/spend": "14d"}
+_CALLS = {"assumed": "assumed charges", "watched": "calls that watch mode would have refused"}
+
+Change = str | int | Sequence[str] | None
+
+
+class BadAddress(RuncapError):
+    """A parameter is not understood."""
+
+
+class Chip(NamedTuple):
+    """A filter that is in force."""
+
+    name: str
+    value: str
+    removal: str
+    """The address of the same view without it."""
+
+
+class View:
+    def __init__(self, path: str, query: Iterable[tuple[str, str]], now: float, zone: tzinfo) -> None:
+        self.path, self.now, self.zone = path, now, zone
+        self._given: dict[str, list[str]] = {}
+        try:
+            self._read(query)
+            self.since = self.get("since") or _DEFAULT_SINCE.get(path, "all")
+            filters: dict[str, Any] = {
+                name: self.all(name) if name in _REPEATABLE else self.get(name) for name in FILTERS
+            }
+            self.wanted = parse_filter(now, zone, **filters | {"since": self.since}, prefix="")
+            self.sort = one_of("sort", self.get("sort") or "newest", SORTS)
+            self.by = self._grouping()
+            self.page, self.skip = self._number("page", 1), self._number("skip", 0)
+        except UsageError as error:
+            raise BadAddress(error) from None
+        self.period = Period(self.wanted.since, self.wanted.until, zone)
+
+    def _read(self, query: Iterable[tuple[str, str]]) -> None:
+        known = _PARAMETERS.get(self.path, ("page",))
+        for name, value in query:
+            if name not in known:
+                raise UsageError(f"This page has no parameter {name!r:.80}. It takes: {', '.join(known)}.")
+            if value and name in self._given and name not in _REPEATABLE:
+                raise UsageError(f"{name} is given twice. Keep one of them.")
+            if value:  # a form also sends the fields that were left empty
+                self._given.setdefault(name, []).append(value)
+
+    def _grouping(self) -> str | None:
+        names = parse_groupings(self.all("by"))
+        if len(names) > 1 or (self.path == "/" and set(names) & set(TIMES)):
+            times = "" if self.path == "/" else "day, hour, "
+            raise UsageError(f"by takes {times}model or one label's name; got {self.get('by')!r:.80}.")
+        return names[0] if names else None
+
+    def _number(self, name: str, least: int) -> int:
+        text = self.get(name) or str(least)
+        if not (text.isdecimal() and len(text) < 8 and int(text) >= least):
+            raise UsageError(f"{name} takes a whole number from {least} to 9,999,999; got {text!r:.80}.")
+        return int(text)
+
+    def get(self, name: str) -> str | None:
+        return next(iter(self.all(name)), None)
+
+    def all(self, name: str) -> list[str]:
+        return self._given.get(name, [])
+
+    @property
+    def first_row(self) -> int:
+        return (self.page - 1) * PAGE_ROWS
+
+    @property
+    def unit(self) -> Unit:
+        """How long a bar of the chart is."""
+        return "hour" if min(self.period.until, self.now) - self.period.since <= 49 * 3600 else "day"
+
+    def has_labels(self, labels: dict[str, str]) -> bool:
+        return all(labels.get(name, "") == value for name, value in self.wanted.labels)
+
+    def pairs(self, path: str, /, **changes: Change) -> list[tuple[str, str]]:
+        """The parameters that `path` takes from this view, with some changed. `None` removes one."""
+        merged: dict[str, Change] = {
+            **self._given,
+            "page": None,
+            "skip": None,
+            "since": self.since,
+            **changes,
+        }
+        if merged["since"] == _DEFAULT_SINCE.get(path, "all"):
+            merged["since"] = None
+        pairs = []
+        for name in _PARAMETERS.get(path, ("page",)):
+            value = merged.get(name) or ()
+            pairs += [(name, str(one)) for one in ([value] if isinstance(value, str | int) else value)]
+        return pairs
+
+    def to(self, path: str | None = None, /, **changes: Change) -> str:
+        """The address of this view, or of another page with the same filters."""
+        path = path or self.path
+        return address(path, self.pairs(path, **changes))
+
+    def tab(self, path: str) -> str:
+        """Another page, with the filters that mean the same there. A default period stays behind."""
+        by = None if self.by in TIMES else self.get("by")
+        q = None if "/balances" in (path, self.path) else self.get("q")
+        return self.to(path, since=self.get("since"), by=by, q=q)
+
+    def to_page(self, page: int) -> str:
+        return self.to(page=page if page > 1 else None, skip=self.skip)
+
+    def only(self, by: str, value: str) -> dict[str, Change]:
+        """The changes that narrow this view to one model, or to one value of a label."""
+        if (label := label_of(by)) is None:
+            return {"model": value}
+        if value and "=" in label:  # NAME=VALUE cannot spell this name, but the search finds the value
+            return {"q": value}
+        name, added = ("label", f"{label}={value}") if value else ("without", label)
+        return {name: list(dict.fromkeys([*self.all(name), added]))}
+
+    def within(self, starts: float, ends: float) -> dict[str, Change]:
+        """The changes that narrow this view to the part of its period that lies between two times."""
+        until = min(ends, self.period.until) if self.get("until") else ends
+        return self.between(max(starts, self.period.since), until)
+
+    def between(self, starts: float, ends: float) -> dict[str, Change]:
+        """A period as parameters: dates for whole days, and otherwise times with their offset."""
+
+        def name(time: float, day_of: float) -> str:
+            is_midnight = self.period.span("day", time)[0] == time
+            return self.period.name("day", day_of) if is_midnight else self.period.local(time).isoformat()
+
+        return {"since": name(starts, starts), "until": name(ends, ends - 1)}
+
+    def chips(self) -> Iterator[Chip]:
+        for name in FILTERS[:-2]:
+            for value in self.all(name):
+                removal = self.to(**{name: [other for other in self.all(name) if other != value]})
+                if name == "label":
+                    yield Chip(*value.partition("=")[::2], removal)
+                elif name == "calls":
+                    yield Chip("only", _CALLS[self.wanted.calls], removal)
+                else:
+                    yield Chip("search" if name == "q" else name, value, removal)
+
+    @property
+    def span(self) -> str:
+        """The period in words that can follow a comma, such as "last 7 days"."""
+        word, period = self.since.strip().lower(), self.period
+        if not self.get("until"):
+            if word[:-1].isdecimal() and word[-1] in "dh":
+                return f"last {word[:-1]} {'days' if word[-1] == 'd' else 'hours'}".replace(
+                    " 1 hours", " hour"
+                )
+            if named := {"all": "all time", "today": "today", "month": "this month"}.get(word):
+                return named
+            return f"since {self._moment(period.since, period.since)}"
+        first, last = self._moment(period.since, period.since), self._moment(period.until, period.until - 1)
+        return f"until {last}" if not period.since else first if first == last else f"{first} to {last}"
+
+    def _moment(self, time: float, day_of: float) -> str:
+        is_midnight = self.period.span("day", time)[0] == time
+        local = self.period.local(day_of if is_midnight else time)
+        year = "" if local.year == self.period.local(self.now).year else f", {local.year}"
+        return f"{local:%b} {local.day}{year}" + ("" if is_midnight else f" {local:%H:%M}")
+
+
+def address(path: str, pairs: Sequence[tuple[str, str]] = ()) -> str:
+    return f"{path}?{urlencode(pairs, safe='=:,')}" if pairs else path
