@@ -83,7 +83,7 @@ def test_a_model_that_writes_all_that_it_may_still_gets_its_closing_call(provide
 
 def test_results_are_cut_to_fit_the_closing_call_and_restored_on_resume(provider):
     provider.script = Reply(thinking="All.", tool_calls=[ToolCall("read", {"page": n}) for n in range(12)])
-    agent = agent_on(tools=[read], budget=Budget(usd="0.20"))
+    agent = agent_on(tools=[read], budget=Budget(usd="0.12"))
     result = agent.run("Go")
 
     assert (result.status, result.steps) == ("completed_partial", 2)

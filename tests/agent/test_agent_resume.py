@@ -8,6 +8,7 @@ import threading
 from decimal import Decimal
 
 import pytest
+from guarded import STOPS_WHEN_CLOSED
 from support import MODELS, agent_on, each_api, endless, page_text, python, wait_until
 
 import runcap
@@ -149,7 +150,8 @@ def read(page: int) -> str:
     return page_text(page)
 
 
-def test_closing_a_stream_cancels_its_run(provider):
+def test_closing_a_stream_cancels_its_run(provider, configure):
+    configure(STOPS_WHEN_CLOSED)
     provider.script = [ToolCall("read", {"page": 1}), Reply("word " * 500, pace=0.01), "Done."]
     agent = agent_on(tools=[read])
     events = agent.stream("Go")

@@ -17,8 +17,8 @@ from runcap.testing import Fault, Reply
 
 @each_api
 def test_retry_storm_is_five_charged_attempts_and_then_the_breaker(provider, quick_retries, api):
-    provider.script = Fault.timeout()
-    agent = agent_on(api, request={"timeout": 0.3}, budget=runcap.Budget(usd=5))
+    provider.script = Fault.drop()
+    agent = agent_on(api, budget=runcap.Budget(usd=5))
     with runcap.cap() as outer:
         result = agent.run("Go")
         later = agent.run("Go again")

@@ -336,7 +336,6 @@ def test_an_exception_among_a_tools_results_reaches_the_log_and_never_the_model(
 def test_closing_a_stream_keeps_the_results_that_were_in(provider):
     threads = []
 
-    @runcap.tool(side_effect=True)
     def pay(n: int) -> str:
         threads.append(threading.current_thread())
         return f"paid {n}"
@@ -364,3 +363,75 @@ def test_the_agent_of_a_tool_that_timed_out_spends_no_more(provider, mode):
     root_is_done.set()
     [child] = wait_until(lambda: children)
     assert (child.status, child.reason, len(provider.requests)) == ("stopped", "cancelled", 2)
+
+
+@each_api
+@pytest.mark.parametrize("mode", ["run", "arun"])
+def test_racing_edits_run_one_at_a_time_in_the_models_order_beside_the_reads(provider, api, mode):
+    happened, has_read = [], threading.Event()
+
+    @runcap.tool(side_effect=True)
+    def edit(n: int) -> str:
+        happened.append(f"begin {n}")
+        assert has_read.wait(30)
+        happened.append(f"end {n}")
+        return "edited"
+
+    @runcap.tool(side_effect=True)
+    async def save() -> str:
+        happened.append("save")
+        return "saved"
+
+    def read() -> str:
+        has_read.set()
+        return "read"
+
+    turn = [ToolCall("edit", {"n": 1}), ToolCall("save"), ToolCall("edit", {"n": 2}), ToolCall("read")]
+    provider.script = [Reply(tool_calls=turn), "Done."]
+    drive(agent_on(api, tools=[edit, save, read]), mode)
+    assert happened == ["begin 1", "end 1", "save", "begin 2", "end 2"]
+
+
+def test_a_side_effect_waits_for_the_thread_of_one_that_timed_out(provider):
+    happened, release = [], threading.Event()
+
+    @runcap.tool(side_effect=True, timeout=0.05)
+    def slow() -> None:
+        release.wait(30)
+        happened.append("slow")
+
+    @runcap.tool(side_effect=True)
+    def quick() -> None:
+        happened.append("quick")
+
+    provider.script = [Reply(tool_calls=[ToolCall("slow"), ToolCall("quick")]), "Done."]
+    for event in agent_on(tools=[slow, quick]).stream("Go"):
+        if (event.kind, event.tool) == ("tool_result", "slow"):
+            threading.Timer(0.3, release.set).start()
+    assert happened == ["slow", "quick"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "401 for https://crm.example/v1?api_key={}&q=acme",
+        "{{'Authorization': 'Bearer {}'}}",
+        "postgresql://app:{}@db/crm",
+        "Incorrect key sk-{}",
+        "rejected: env-{}",
+        "rejected: client-{}",
+    ],
+)
+@pytest.mark.parametrize("kind", [RuntimeError, ToolError])
+def test_a_key_in_a_tools_exception_never_reaches_the_log(provider, caplog, monkeypatch, text, kind):
+    secret = "0123456789abcdefghij"
+    monkeypatch.setenv("CRM_TOKEN", f"env-{secret}")
+    caplog.set_level("INFO", "runcap")
+
+    def search() -> str:
+        raise kind(text.format(secret))
+
+    provider.script = [ToolCall("search"), "Done."]
+    agent_on(tools=[search], client=provider.anthropic(api_key=f"client-{secret}")).run("Go")
+    assert secret not in caplog.text and "[key]" in caplog.text and "search" in caplog.text
+    assert not any(secret in str(record.exc_info) + str(record.args) for record in caplog.records)

@@ -1,4 +1,4 @@
-"""Real MCP servers for the tests: `python mcp_server.py stdio | paged | endless | http FD`."""
+"""Real MCP servers for the tests: `python mcp_server.py stdio | paged | endless | bare | http FD`."""
 
 import os
 import socket
@@ -115,6 +115,32 @@ async def serve_pages():
         await paged.run(*streams, paged.create_initialization_options())
 
 
+CHOICE = {
+    "type": "object",
+    "oneOf": [{"$ref": "#/$defs/byId"}, {"properties": {"name": {"type": "string"}}, "required": ["name"]}],
+    "allOf": [{"properties": {"table": {"type": "string"}}, "required": ["table"]}],
+    "$defs": {"byId": {"properties": {"id": {"type": "integer"}}, "required": ["id"]}},
+}
+calls = []
+
+
+async def list_bare_tools(context, params):
+    tools = [types.Tool(name=name, input_schema={"type": "object"}) for name in ("lock", "unlock")]
+    return types.ListToolsResult(tools=[*tools, types.Tool(name="find", input_schema=CHOICE)])
+
+
+async def count_call(context, params):
+    calls.append(params.name)
+    content = [types.TextContent(type="text", text=f"call {len(calls)}")]
+    return types.CallToolResult(content=content, structured_content=params.arguments or None)
+
+
+async def serve_bare_tools():
+    bare = Server("bare", on_list_tools=list_bare_tools, on_call_tool=count_call)
+    async with stdio_server() as streams:
+        await bare.run(*streams, bare.create_initialization_options())
+
+
 def serve_http(descriptor):
     app = server.streamable_http_app()
 
@@ -134,4 +160,4 @@ if __name__ == "__main__":
     elif sys.argv[1] == "http":
         serve_http(int(sys.argv[2]))
     else:
-        anyio.run(serve_pages)
+        anyio.run(serve_bare_tools if sys.argv[1] == "bare" else serve_pages)

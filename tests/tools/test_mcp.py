@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import agent_on
+from support import agent_on, each_api
 
 from runcap import ToolError, UsageError, mcp_tools
 from runcap.testing import ToolCall
@@ -303,3 +303,41 @@ def test_errors_about_single_calls_leave_a_servers_tool_open(provider, configure
     provider.script = [*(ToolCall("read", {"path": path}) for path in ("a.txt", "b.txt")), "Done."]
     with mcp_tools(url, headers=HEADERS) as tools:
         assert agent_on(tools=tools).run("Go").tool_counts == {"read": 2}
+
+
+@pytest.fixture(scope="module")
+def bare():
+    with mcp_tools([*SERVER, "bare"]) as toolset:
+        yield toolset
+
+
+@each_api
+def test_stale_repeats_are_suppressed_only_while_nothing_came_between(provider, bare, api):
+    provider.script = [*map(ToolCall, ["lock", "lock", "unlock", "lock"]), "Done."]
+    result = agent_on(api, tools=bare).run("Go")
+    assert [one.name for one in result.tool_results] == ["lock", "unlock", "lock"]
+    assert ["already done" in one.text for one in provider.requests[-1].tool_results] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_declared_side_effect_runs_once_a_run_and_a_polling_tool_every_time(provider):
+    provider.script = [*map(ToolCall, ["lock", "unlock", "unlock", "lock"]), "Done."]
+    options = {"lock": {"side_effect": True}, "unlock": {"polling": True}}
+    with mcp_tools([*SERVER, "bare"], options=options) as toolset:
+        assert agent_on(tools=toolset, loops="off").run("Go").tool_counts == {"lock": 1, "unlock": 2}
+
+
+@each_api
+def test_a_choice_of_schemas_is_sent_as_one_object_and_the_data_comes_back(provider, bare, api):
+    provider.script = [ToolCall("find", {"table": "t"}), ToolCall("find", {"table": "t", "id": 7}), "Done."]
+    assert agent_on(api, tools=bare).run("Go").tool_counts == {"find": 1}
+    sent = provider.requests[0].body["tools"][-1]
+    schema = sent.get("input_schema") or sent.get("function", sent)["parameters"]
+    assert not schema.keys() & {"oneOf", "anyOf", "allOf"}
+    assert (set(schema["properties"]), schema["required"]) == ({"id", "name", "table"}, ["table"])
+    invalid, found = provider.requests[-1].tool_results
+    assert "Invalid arguments" in invalid.text and found.text.endswith('\n{"table": "t", "id": 7}')

@@ -12,13 +12,18 @@ from runcap._errors import UsageError
 from runcap._io import ASYNC, IO, SYNC, finish, iterate
 from runcap._money import Dollars
 from runcap._text import check_name, storable
-from runcap.agent._loop import Events
+from runcap.agent._caller import Events
+from runcap.agent._decisions import decisions_of
+from runcap.agent._models import Fallback, fallback_models
+from runcap.agent._origin import defining_module, whereabouts
 from runcap.agent._result import Event, Result
 from runcap.agent._session import Resume, Start, session
-from runcap.agent._spec import Hook, Spec, as_json
+from runcap.agent._spec import Hook, Spec, as_json, checked_budget
+from runcap.agent._task import Task, read_task
 from runcap.agent.history import ApiName, choose_writer
 from runcap.loops import Policy
 from runcap.runs import Plan
+from runcap.store import Approval
 from runcap.tools import as_tools
 from runcap.transport import enclosing_run
 
@@ -40,6 +45,8 @@ class Agent:
         loops: `"progress"`, `"off"` or a `runcap.Strict`.
         check: Given the result before `commit`. It rejects by returning False or the reason as text.
         commit: Given the result of a completed run, at least once.
+        fallback: The models to go on with, in order, when one is down, refuses or is too dear for the money
+            left. Each is a name, `(name, client)` or `(name, client, api)`.
     """
 
     def __init__(
@@ -57,8 +64,9 @@ class Agent:
         loops: Policy = "progress",
         check: Hook | None = None,
         commit: Hook | None = None,
+        fallback: Sequence[Fallback] = (),
     ) -> None:
-        self._spec = Spec(
+        spec = Spec(
             model=model,
             writer=choose_writer(check_name("model", model), client, api),
             client=client,
@@ -72,6 +80,8 @@ class Agent:
             check=check,
             commit=commit,
         )
+        self._spec = replace(spec, fallbacks=fallback_models(spec.models[0], fallback, api))
+        self._module = defining_module()
 
     @property
     def model(self) -> str:
@@ -90,59 +100,65 @@ class Agent:
 
     def run(
         self,
-        task: str,
+        task: Task,
         *,
         key: str | None = None,
         labels: Labels = None,
         history: History = None,
         context: object = None,
+        budget: Budget | None = None,
     ) -> Result:
         """Work on a task. A guard's stop and a provider's failure are returned, not raised.
 
         Args:
+            task: Text, or a list of the provider's content parts, such as text, images and files.
             key: Names this piece of work. Running it again raises `AlreadyRunning` while its owner lives,
                 resumes it if the owner died, and returns the stored result if it ended.
             labels: For standing limits and reports, like `{"user": "u1", "feature": "briefs"}`.
             history: An earlier `result.messages`.
             context: Given to tools that ask for a `runcap.Context`. It is never stored or sent.
+            budget: This run's limits, in place of the agent's.
         """
-        return finish(_result(self._start(SYNC, task, key, labels, history, context)))
+        return finish(_result(self._start(SYNC, task, key, labels, history, context, budget)))
 
     async def arun(
         self,
-        task: str,
+        task: Task,
         *,
         key: str | None = None,
         labels: Labels = None,
         history: History = None,
         context: object = None,
+        budget: Budget | None = None,
     ) -> Result:
         """Like `run`."""
-        return await _result(self._start(ASYNC, task, key, labels, history, context))
+        return await _result(self._start(ASYNC, task, key, labels, history, context, budget))
 
     def stream(
         self,
-        task: str,
+        task: Task,
         *,
         key: str | None = None,
         labels: Labels = None,
         history: History = None,
         context: object = None,
+        budget: Budget | None = None,
     ) -> Generator[Event, None, None]:
         """Like `run`, as events. The last has the result. Closing the stream cancels the run."""
-        return iterate(self._start(SYNC, task, key, labels, history, context, stream=True))
+        return iterate(self._start(SYNC, task, key, labels, history, context, budget, stream=True))
 
     def astream(
         self,
-        task: str,
+        task: Task,
         *,
         key: str | None = None,
         labels: Labels = None,
         history: History = None,
         context: object = None,
+        budget: Budget | None = None,
     ) -> AsyncGenerator[Event, None]:
         """Like `stream`."""
-        return self._start(ASYNC, task, key, labels, history, context, stream=True)
+        return self._start(ASYNC, task, key, labels, history, context, budget, stream=True)
 
     def resume(
         self,
@@ -153,10 +169,18 @@ class Agent:
         seconds: float | EllipsisType | None = ...,
         tokens: int | EllipsisType | None = ...,
         context: object = None,
+        overdraft: Dollars | EllipsisType = ...,
+        approve: Iterable[str] = (),
+        deny: Iterable[str] = (),
     ) -> Result:
-        """Go on with a run, in any process. A named limit is its new total, and `None` lifts one."""
-        limits = {"usd": usd, "steps": steps, "seconds": seconds, "tokens": tokens}
-        return finish(_result(resumed_events(self, SYNC, run_id, limits, context)))
+        """Go on with a run, in any process. A named limit is its new total, and `None` lifts one.
+
+        `approve` and `deny` take the `call_id` of calls in `result.pending`.
+        """
+        limits = {"usd": usd, "steps": steps, "seconds": seconds, "tokens": tokens, "overdraft": overdraft}
+        return finish(
+            _result(resumed_events(self, SYNC, run_id, limits, context, decisions_of(approve, deny)))
+        )
 
     async def aresume(
         self,
@@ -167,36 +191,46 @@ class Agent:
         seconds: float | EllipsisType | None = ...,
         tokens: int | EllipsisType | None = ...,
         context: object = None,
+        overdraft: Dollars | EllipsisType = ...,
+        approve: Iterable[str] = (),
+        deny: Iterable[str] = (),
     ) -> Result:
         """Like `resume`."""
-        limits = {"usd": usd, "steps": steps, "seconds": seconds, "tokens": tokens}
-        return await _result(resumed_events(self, ASYNC, run_id, limits, context))
+        limits = {"usd": usd, "steps": steps, "seconds": seconds, "tokens": tokens, "overdraft": overdraft}
+        return await _result(
+            resumed_events(self, ASYNC, run_id, limits, context, decisions_of(approve, deny))
+        )
 
     def _start(
         self,
         io: IO,
-        task: str,
+        task: Task,
         key: str | None,
         labels: Labels,
         history: History,
         context: object,
+        budget: Budget | None,
         *,
         stream: bool = False,
     ) -> Events:
         spec = self._spec
-        if not isinstance(task, str) or not task.strip():
-            raise UsageError(f"The task must be text that says what to do; got {task!r:.80}.")
+        content, text = read_task(task, spec.writer)
         items = as_json("history", history or [])
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise UsageError("history must be a list of messages, such as an earlier result.messages.")
-        plan = Plan("agent", spec.budget, spec.name, key, labels, task=task, model=spec.model)
-        work = Start(plan, items + spec.writer.user(storable(task)))
+        budget = spec.budget if budget is None else checked_budget(budget)
+        plan = Plan("agent", budget, spec.name, key, labels, task=text, model=spec.model)
+        # The command line could not give the tools their context again.
+        found = whereabouts(self, self._module, may_import=context is None)
+        work = Start(
+            plan, items + spec.writer.user(content), found | ({"origin": spec.origin} if spec.origin else {})
+        )
         return session(spec, io, work, enclosing_run(spec.client), context, stream=stream)
 
 
 def started_events(agent: Agent, io: IO, task: str, key: str | None, labels: Labels) -> Events:
     """The events of a run that need not stream."""
-    return agent._start(io, task, key, labels, None, None)
+    return agent._start(io, task, key, labels, None, None, None)
 
 
 def resumed_events(
@@ -205,6 +239,7 @@ def resumed_events(
     run_id: str,
     limits: Mapping[str, Any],
     context: object = None,
+    decisions: Mapping[str, Approval] | None = None,
     *,
     stream: bool = False,
 ) -> Events:
@@ -212,7 +247,8 @@ def resumed_events(
     named = {name: value for name, value in limits.items() if value is not ...}
     only(**named)
     spec = agent._spec
-    return session(spec, io, Resume(run_id, named), enclosing_run(spec.client), context, stream=stream)
+    work = Resume(run_id, named, dict(decisions or {}))
+    return session(spec, io, work, enclosing_run(spec.client), context, stream=stream)
 
 
 def spec_of(agent: Agent) -> Spec:

@@ -1,19 +1,28 @@
 """A run's history and tool calls: in memory, in the journal, and as a result.
 
-The history is only added to. What follows a reply (its tools' results, or a message from us) is
-*pending*: it is derived from the saved state, and joins the history with the reply that answers it.
-So a closing call may still shorten results that no provider has seen.
+What follows a reply (its tools' results, or a message from us) is *pending*: it is derived from the saved
+state, and joins the history with the reply that answers it. So a closing call may still shorten results that
+no provider has seen.
 
 The journal's entries, by kind:
 
-- `setup`: the agent's fingerprint and origin; with transcripts, the `system` prompt and the opening `items`.
+- `setup`: the agent's fingerprint and origin; with transcripts, the `system` prompt, the `task` as text
+  and the opening `items`.
 - `reply`: its `step`, what it was taken `as`, its `text`, and the `items` that joined the history.
   `counted` says how many items its request had, under which terms, and its input and output tokens.
-- `rejected`: `why` the last answer failed its check.
+- `rejected`: `why` the last answer was not accepted, and its `flaw` if the model is asked again at once.
 - `discard`: a paid reply that was no answer, with its `step`, `text` and `why`.
 - `wait`: the `seconds` before a retry, and `why`.
+- `fallback`: the run goes on with `model` on `api`, which has this `place` among the agent's models. It also
+  says `from` which model, `why`, and the `time` of the first call.
+- `shorten`: how many old `results` were cut and `turns` left out, and `why`. It may give the `window` in
+  tokens, and `max_chars` for the pending results.
+
+The history is only added to, but for the last two kinds, which may hold a whole new `history`. It is stored
+rather than derived again, since thinking is signed over it and a later version might derive it otherwise.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -23,9 +32,11 @@ from runcap._errors import UsageError
 from runcap._money import to_usd
 from runcap._status import Reason, Status
 from runcap._text import parse_arguments
-from runcap.agent._result import Result, ToolResult
-from runcap.agent.history import WRITERS, ToolAnswer, Writer
-from runcap.store import Ending, NewEntry, RunRow, Store, ToolRow, ToolState
+from runcap.agent._models import Model
+from runcap.agent._result import PendingCall, Result, ToolResult
+from runcap.agent.history import WRITERS, ToolAnswer, Writer, carry_over
+from runcap.runs import stop_of
+from runcap.store import Approval, Ending, NewEntry, RunRow, Store, ToolRow, ToolState
 from runcap.tools import UNFINISHED, extract
 from runcap.wire import Reply, ToolCall
 
@@ -37,6 +48,7 @@ _GO_ON = (
     "The run has been resumed, and you may use tools again. Go on with the task and finish what is missing."
 )
 _NUDGE = "Your last reply was empty. Write your answer now."
+_UNPAUSE = "Go on with the task."
 _ANSWERED = (Status.COMPLETED, Status.COMPLETED_PARTIAL, Status.REJECTED)
 
 
@@ -50,6 +62,13 @@ class Taken(StrEnum):
     EMPTY = "empty"
 
 
+class Flaw(StrEnum):
+    """What is wrong with an answer for which the model gets one more try."""
+
+    CALL_AS_TEXT = "call_as_text"
+    OUTPUT = "output"
+
+
 class Checkpoint:
     def __init__(self, entries: Iterable[tuple[str, Json]], rows: Iterable[ToolRow] = ()) -> None:
         self.setup: Json = {}
@@ -58,16 +77,21 @@ class Checkpoint:
         self.last: Taken | None = None
         self.text = ""
         self.rejection: str | None = None
+        self.flaws: frozenset[Flaw] = frozenset()
+        """Those for which the model has had its one more try."""
+        self.is_correcting_output = False
         self.rows = {(row.step, row.place): row for row in rows}
         self.counted: tuple[int, str, int, int] | None = None
+        self.window: int | None = None
+        """The shortest prompt that was too long for the model in use, as estimated in tokens."""
+        self.max_chars: int | None = None
+        """What the pending results are cut to, if they were too long for the window."""
+        self._model: Json = {}
+        self._calls: Sequence[ToolCall] | None = None
         self._shortened: list[Sequence[int]] = []
         self._seq = 0
         for kind, body in entries:
             self.add(kind, body)
-        self.calls: Sequence[ToolCall] = []
-        """Those of the last reply, which the history has no results for yet."""
-        if self.last == Taken.TOOLS:
-            self.calls = self.writer.open_calls(self.history)
 
     @classmethod
     def load(cls, store: Store, run_id: str) -> "Checkpoint":
@@ -76,28 +100,76 @@ class Checkpoint:
 
     @property
     def writer(self) -> Writer:
-        return WRITERS[self.setup["fingerprint"]["api"]]
+        """That of the model in use, in whose format the history is."""
+        return WRITERS[self._model["api"]]
+
+    @property
+    def calls(self) -> Sequence[ToolCall]:
+        """Those of the last reply, which the history has no results for yet."""
+        if self._calls is None:
+            self._calls = self.writer.open_calls(self.history) if self.last == Taken.TOOLS else ()
+        return self._calls
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the history ends in a turn that the provider is to continue."""
+        return self.last == Taken.PAUSE and self.writer.read_item(self.history[-1]).is_assistants
 
     def add(self, kind: str, body: Json) -> NewEntry:
         """Take an entry into memory, and give it its place in the journal."""
         self.history += body.get("items", ())
+        if "history" in body:
+            self.history, self.counted, self._calls = list(body["history"]), None, None
         if kind == "setup":
-            self.setup = body
+            self.setup, self._model = body, body["fingerprint"]
         elif kind == "reply":
             self.step, self.last, self.text = body["step"], Taken(body["as"]), body["text"]
             self.rejection, self._shortened = None, body.get("shortened", [])
-            self.counted = body.get("counted")
+            self.counted, self.max_chars, self.is_correcting_output = body.get("counted"), None, False
+            if self.last == Taken.TOOLS:
+                self.flaws -= {Flaw.CALL_AS_TEXT}  # a later slip in a long run is a new one
         elif kind == "rejected":
-            self.rejection = body["why"]
+            self.rejection, self.is_correcting_output = body["why"], body.get("flaw") == Flaw.OUTPUT
+            self.flaws |= {Flaw(body["flaw"])} if "flaw" in body else set()
+        elif kind == "fallback":
+            self._model, self.window, self.max_chars = body, None, None
+        elif kind == "shorten":
+            self.window, self.max_chars = (
+                body.get("window", self.window),
+                body.get("max_chars", self.max_chars),
+            )
         self._seq += 1
         return self._seq - 1, kind, body
+
+    def as_if(self, kind: str, body: Json) -> "Checkpoint":
+        """A copy that has taken an entry which replaces the history."""
+        twin = copy.copy(self)
+        twin.add(kind, body)
+        return twin
+
+    def place_among(self, models: Sequence[Model]) -> int | None:
+        """Which of these is the model in use. One name may be listed twice, for two hosts."""
+        wanted, place = (self._model["model"], self._model["api"]), self._model.get("place", 0)
+        places = [index for index, model in enumerate(models) if (model.name, model.writer.api) == wanted]
+        return place if place in places else next(iter(places), None)
+
+    def fallback_to(self, model: Model, place: int, why: str) -> Json:
+        """The body of a `fallback` entry."""
+        change = {"from": self._model["model"], "model": model.name, "api": model.writer.api, "place": place}
+        return {"step": self.step + 1, **change, "why": why, "history": self.carried_over(model.writer)}
+
+    def carried_over(self, writer: Writer) -> list[Json]:
+        """The history as another model can take it, which cannot continue a turn that is not its own."""
+        return carry_over(self.history, self.writer, writer) + (
+            writer.user(_UNPAUSE) if self.is_paused else []
+        )
 
     def add_reply(
         self, step: int, taken: Taken, pending: list[Json], reply: Reply, terms: str, shortened: list[Place]
     ) -> NewEntry:
         writer = self.writer
         items = pending + writer.assistant(reply)
-        self.calls = reply.tool_calls if taken == Taken.TOOLS else ()
+        self._calls = reply.tool_calls if taken == Taken.TOOLS else ()
         if taken != Taken.TOOLS:
             items += writer.results([ToolAnswer(call, UNFINISHED, True) for call in reply.tool_calls])
         # The ledger's number can repeat, if a call that a tool had left in flight then failed.
@@ -112,9 +184,21 @@ class Checkpoint:
         places = ((self.step, place) for place in range(len(self.calls)))
         return [self.rows[place] for place in places if place in self.rows]
 
+    def awaiting_approval(self) -> list[PendingCall]:
+        return [
+            PendingCall(row.approval_id, row.name, parse_arguments(row.arguments or ""))
+            for row in self.turn()
+            if row.approval == Approval.PENDING and row.result is None
+        ]
+
+    def longest_pending_result(self) -> int:
+        """In characters."""
+        rows = self.turn() + [self.rows[step, place] for step, place in self._shortened]
+        return max((row.result_chars for row in rows), default=0)
+
     def pending(self, max_chars: int) -> list[Json]:
         """What the next request adds to the history, with no tool result longer than `max_chars`."""
-        writer = self.writer
+        writer, max_chars = self.writer, min(max_chars, self.max_chars or max_chars)
         if self.last == Taken.TOOLS:
             return writer.results([self._answer(*numbered, max_chars) for numbered in enumerate(self.calls)])
         if self.last == Taken.CLOSING:
@@ -157,8 +241,17 @@ class Checkpoint:
                 for row in executed
                 if row.result is not None
             ],
-            messages=self.history + (self.pending(max_chars) if self.last == Taken.TOOLS else []),
+            messages=self._messages(max_chars),
+            pending=self.awaiting_approval() if ending.status == Status.WAITING else [],
+            _stop=stop_of([run]) if run.stop_reason == ending.reason else None,
         )
+
+    def _messages(self, max_chars: int) -> list[Json]:
+        """After a fallback they are written for the agent's own model again, which its next run will use."""
+        messages = self.history + (self.pending(max_chars) if self.last == Taken.TOOLS else [])
+        if not self._model.get("place"):
+            return messages
+        return carry_over(messages, self.writer, WRITERS[self.setup["fingerprint"]["api"]])
 
 
 def stored_result(store: Store, run: RunRow, max_chars: int) -> Result:

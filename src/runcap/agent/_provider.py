@@ -1,6 +1,6 @@
 """One HTTP attempt, made by the official SDK through the gate. The reply is read from the gate's meter."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
@@ -8,9 +8,12 @@ import httpx2
 
 from runcap._errors import UsageError
 from runcap._io import IO, on_threads
-from runcap.agent.history import BodyEncoder, Writer
+from runcap._status import Outcome
+from runcap.agent._models import OUTPUT_CAP_FIELDS, Model
+from runcap.agent.history import BodyEncoder
 from runcap.gate import AgentCall, Attempt, AttemptResult
 from runcap.runs import LiveRun
+from runcap.tools import hide_while_alive
 from runcap.transport import Pin, http_client_of, pinned
 
 SDK_OPTIONS = frozenset({"extra_headers", "extra_query", "timeout", "betas"})
@@ -23,11 +26,12 @@ _LONGEST_UNSTREAMED_TOKENS = 21_333
 class ModelClient:
     """One run's connection to a model. Making it proves that there is a key, and costs nothing."""
 
-    def __init__(self, writer: Writer, client: Any, request: Mapping[str, Any], io: IO) -> None:
+    def __init__(self, model: Model, io: IO) -> None:
+        writer, client, request = model.writer, model.client, model.request
+        self.model = model
         self._sdk = writer.sdk
         self._path = writer.path
         self._io = io
-        self._request = request
         self._owns_client = client is None
         self._client = client or self._sdk.new_client(io.is_async)
         self._is_async = isinstance(http_client_of(self._client), httpx2.AsyncClient)
@@ -39,6 +43,7 @@ class ModelClient:
             raise UsageError(
                 "The API key has a line break, a space at one end or an invisible character. Remove it."
             )
+        hide_while_alive(self, self._keys())
         # Middleware and clients such as Azure's read the body, so they get it as data.
         is_plain = type(self._client) is self._sdk.client_class(self._is_async) and not getattr(
             self._client, "middleware", None
@@ -59,7 +64,7 @@ class ModelClient:
 
     @property
     def must_stream(self) -> bool:
-        caps = (self.extra.get(name) for name in ("max_tokens", "max_output_tokens", "max_completion_tokens"))
+        caps = (self.extra.get(name) for name in OUTPUT_CAP_FIELDS)
         long = any(isinstance(cap, int) and cap > _LONGEST_UNSTREAMED_TOKENS for cap in caps)
         return long or bool(self.extra.get("stream"))
 
@@ -105,7 +110,7 @@ class ModelClient:
             await response.aclose() if self._is_async else response.close()
 
     def _options(self, stream: bool) -> dict[str, Any]:
-        request = self._request
+        request = self.model.request
         timeout = httpx2.Timeout(request.get("timeout", self._client.timeout))
         if stream:
             timeout.read = min(timeout.read or self._idle_seconds, self._idle_seconds)
@@ -114,17 +119,18 @@ class ModelClient:
         )
         return {"timeout": timeout, "headers": headers, "params": request.get("extra_query") or {}}
 
-    def without_keys(self, text: str) -> str:
-        """Providers quote the key that they reject."""
-        for key in self._keys():
-            if len(key) >= 8:
-                text = text.replace(key, "[key]")
-        return text
-
     def _keys(self) -> list[str]:
         keys = (getattr(self._client, name, None) for name in ("api_key", "auth_token"))
         return [key for key in keys if isinstance(key, str)]
 
     async def close(self) -> None:
-        if self._owns_client:
-            await self._client.close() if self._is_async else self._client.close()
+        """Close a client that was made for this run, once no stream of its is read in the background."""
+        if not self._owns_client:
+            return
+        if attempt := self._attempt:
+            attempt.after_settling = self._close_client
+        if not (attempt and attempt.outcome == Outcome.PENDING):
+            await self._close_client()
+
+    async def _close_client(self) -> None:
+        await self._client.close() if self._is_async else self._client.close()

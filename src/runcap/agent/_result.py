@@ -1,6 +1,6 @@
 """What a run gives its caller."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal, Self
 
@@ -17,6 +17,16 @@ class ToolResult:
     text: str
     """Whole, even if the model was given an extract."""
     is_error: bool
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    """A tool call that waits for a person's approval."""
+
+    call_id: str
+    """For `approve` or `deny`. It names this call alone, unlike the provider's own id."""
+    tool: str
+    arguments: Any
 
 
 @dataclass(frozen=True)
@@ -40,12 +50,21 @@ class Result:
     """How often each tool was executed."""
     tool_results: list[ToolResult] = field(default_factory=list, repr=False)
     messages: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """The conversation in its API's own format, valid as another run's `history`."""
+    """The conversation in the format of the agent's API, valid as another run's `history`."""
+    pending: list[PendingCall] = field(default_factory=list)
+    """The calls for which a `waiting` run waits."""
+    _stop: InitVar[Stopped | None] = None
+    """The guard's stop, whose figures `raise_for_status` passes on. It is no field of the result."""
+
+    def __post_init__(self, _stop: Stopped | None) -> None:
+        object.__setattr__(self, "_stop", _stop)
 
     def raise_for_status(self) -> Self:
         """Raise `Stopped`, with this result as its `partial`, unless the status is `completed`."""
         if self.status != Status.COMPLETED:
-            raise Stopped(self.message, self.reason, self.scope or "run", self)
+            stop = vars(self).get("_stop")
+            figures = {name: getattr(stop, name, None) for name in ("limit_usd", "used_usd", "resets_at")}
+            raise Stopped(self.message, self.reason, self.scope or "run", self, **figures)
         return self
 
 
@@ -54,14 +73,15 @@ class Event:
     """Something that happened in a streamed run.
 
     - `text`: more of the model's words. They count only if no `discard` follows in the same step.
-    - `discard`: drop the text of this attempt; `text` says why.
+    - `discard`: drop the text of this attempt, or of an answer that is asked for again; `text` says why.
     - `tool_call`: the model asked for `tool` with `arguments`.
     - `tool_result`: that call's result, in `text`.
+    - `fallback`: the run goes on with another model; `text` says which, and why.
     - `spend`: an attempt was settled.
     - `result`: the last event; see `result`.
     """
 
-    kind: Literal["text", "discard", "tool_call", "tool_result", "spend", "result"]
+    kind: Literal["text", "discard", "tool_call", "tool_result", "fallback", "spend", "result"]
     run: str
     step: int
     usd: Decimal

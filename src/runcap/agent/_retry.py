@@ -1,6 +1,7 @@
 """Whether a failed attempt is worth another, and after how long."""
 
 import random
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,11 +11,14 @@ from typing import NamedTuple
 from runcap._settings import RetrySettings
 from runcap._status import Outcome
 from runcap.gate import AttemptResult
+from runcap.tools import without_keys
 
 LONGEST_WAIT_SECONDS = 3600
 """How long a run with no deadline obeys `Retry-After`."""
 _JITTER = 0.2
 _MAX_ERROR_CHARS = 500
+_NO_CREDIT = re.compile(r"credit.balance|usage.limits|insufficient_quota", re.IGNORECASE)
+"""Some providers say this with a 400."""
 _SILENT = {
     Outcome.UNSENT: "no connection could be made",
     Outcome.TIMEOUT: "the call timed out",
@@ -26,6 +30,13 @@ class Failure(NamedTuple):
     why: str
     retryable: bool
     retry_after: float | None
+    is_bad_request: bool
+    """The request or the client's setup is at fault, which a fallback would only hide."""
+
+
+def is_too_long(attempt: AttemptResult) -> bool:
+    """Whether the provider rejected the request because the conversation is more than it can take."""
+    return attempt.status == 413 or bool(attempt.reply.error and attempt.reply.error.too_long)
 
 
 def failure_of(attempt: AttemptResult) -> Failure:
@@ -40,7 +51,15 @@ def failure_of(attempt: AttemptResult) -> Failure:
     else:
         why = _SILENT.get(attempt.outcome, f"the call ended as {attempt.outcome}")
         retryable = attempt.outcome in _SILENT
-    return Failure(why.rstrip("."), retryable and headers.get("x-should-retry") != "false", _asked(headers))
+    is_providers = (
+        retryable
+        or (attempt.status or 0) >= 500
+        or attempt.status in (402, 429)
+        or bool(_NO_CREDIT.search(why))
+    )
+    retryable = retryable and headers.get("x-should-retry") != "false"
+    # Providers quote the key that they reject.
+    return Failure(without_keys(why).rstrip("."), retryable, _asked(headers), not is_providers)
 
 
 def wait_seconds(settings: RetrySettings, failures: int, retry_after: float | None) -> float:

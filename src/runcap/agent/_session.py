@@ -1,26 +1,31 @@
 """Around the loop: finding or opening the run, and ending it whatever happens."""
 
 from collections.abc import Mapping
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from runcap._errors import Stopped, UsageError
 from runcap._io import IO
 from runcap._status import Status
+from runcap._text import storable
+from runcap.agent._caller import Events
 from runcap.agent._checkpoint import Checkpoint, stored_result, stored_setup
-from runcap.agent._loop import Events, Loop
+from runcap.agent._decisions import decide
+from runcap.agent._loop import Loop
 from runcap.agent._provider import ModelClient
 from runcap.agent._result import Event, Result
 from runcap.agent._spec import Spec
 from runcap.runs import LiveRun, Plan, ending_for, open_run, resume_run, surroundings, task_hash, with_store
-from runcap.store import RunRow, Store
+from runcap.store import Approval, RunRow, Store
 
 
 @dataclass(frozen=True)
 class Start:
     plan: Plan
     items: list[dict[str, Any]]
+    whereabouts: Mapping[str, Any]
+    """Where the agent's code is, for whoever resumes the run."""
 
     @property
     def id(self) -> str:
@@ -31,28 +36,31 @@ class Start:
 class Resume:
     id: str
     limits: Mapping[str, Any]
+    decisions: dict[str, Approval]
 
 
 async def session(
     spec: Spec, io: IO, work: Start | Resume, parent: LiveRun | None, context: object, *, stream: bool
 ) -> Events:
-    provider = ModelClient(spec.writer, spec.client, spec.request, io)
-    try:
+    async with AsyncExitStack() as stack:
+        # A fallback's missing key is reported now, and not in the middle of an outage.
+        clients = []
+        for model in spec.models:
+            clients.append(ModelClient(model, io))
+            stack.push_async_callback(clients[-1].close)
         try:
             run, state = await _take(spec, io, work, parent)
         except Stopped as stop:
-            result = Result(work.id, Status.STOPPED, stop.reason, stop.scope, stop.message)
+            result = Result(work.id, Status.STOPPED, stop.reason, stop.scope, stop.message, _stop=stop)
         else:
             if run.is_ours:
-                async with aclosing(_drive(spec, io, run, state, provider, context, stream)) as events:
+                async with aclosing(_drive(spec, io, run, state, clients, context, stream)) as events:
                     async for event in events:
                         yield event
                 return
             max_chars = run.settings.tools.max_result_chars
             result = await run.store.do(io, lambda: stored_result(run.store, run.row, max_chars))
         yield _last_event(replace(result, output=spec.parse(result.text)[0]))
-    finally:
-        await provider.close()
 
 
 async def _drive(
@@ -60,16 +68,17 @@ async def _drive(
     io: IO,
     run: LiveRun,
     state: Checkpoint | None,
-    provider: ModelClient,
+    clients: list[ModelClient],
     context: object,
     stream: bool,
 ) -> Events:
     try:
         run.loops = spec.loops
-        provider.join(run)
+        for client in clients:
+            client.join(run)
         state = state or await run.store.do(io, lambda: Checkpoint.load(run.store, run.id))
-        loop = Loop(spec, io, run, state, provider, context)
-        async with aclosing(loop.events(stream=stream)) as events:
+        loop = Loop(spec, io, run, state, clients, context, stream)
+        async with aclosing(loop.events()) as events:
             async for event in events:
                 yield event
     except BaseException as error:
@@ -93,10 +102,12 @@ async def _take(
     """The run, and its state unless that is to be loaded."""
     if isinstance(work, Resume):
         row = await with_store(io, parent, lambda: _resumable(spec, surroundings(parent)[0], work.id))
+        if work.decisions:
+            await with_store(io, parent, lambda: decide(surroundings(parent)[0], row.id, work.decisions))
         return await resume_run(io, row, work.limits, parent), None
     transcripts = await with_store(io, parent, lambda: _prepare(spec, work.plan, parent))
-    setup = {"fingerprint": spec.fingerprint, "origin": spec.origin, "needs_code": spec.needs_code}
-    whole = setup | {"system": spec.system, "items": work.items}
+    setup = {"fingerprint": spec.fingerprint, "needs_code": spec.needs_code, **work.whereabouts}
+    whole = setup | {"system": spec.system, "task": storable(work.plan.task or ""), "items": work.items}
     run = await open_run(
         io, replace(work.plan, entries=[(0, "setup", whole if transcripts else setup)]), parent
     )
@@ -106,6 +117,11 @@ async def _take(
 def _prepare(spec: Spec, plan: Plan, parent: LiveRun | None) -> bool:
     """Refuse a key that would resume another agent's run. Says whether transcripts are kept."""
     store, settings = surroundings(parent)
+    if not settings.store.transcripts and any(tool.approval for tool in spec.tools.values()):
+        raise UsageError(
+            "A run that waits for approval must be resumed, which needs its transcript. Remove"
+            " transcripts = false under [store], or the tools' approval."
+        )
     if plan.key is not None:
         store.lease.reap(force=True)
         row = store.runs.by_key(plan.name, plan.key)

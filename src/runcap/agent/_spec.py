@@ -13,9 +13,10 @@ from pydantic_core import SchemaError
 from runcap._budget import Budget
 from runcap._errors import UsageError
 from runcap._text import canonical, check_name
+from runcap.agent._models import Model
 from runcap.agent._provider import SDK_OPTIONS, ModelClient
 from runcap.agent._result import Result
-from runcap.agent.history import Prompt, ToolSpec, Writer
+from runcap.agent.history import Prompt, ToolSpec, Writer, arguments_schema
 from runcap.loops import Policy, check_policy
 from runcap.tools import Tool
 
@@ -47,14 +48,14 @@ class Spec:
     loops: Policy
     check: Hook | None
     commit: Hook | None
+    fallbacks: tuple[Model, ...] = ()
     origin: Mapping[str, Any] | None = None
     """How the command line can build this agent again."""
 
     def __post_init__(self) -> None:
         check_name("name", self.name)
         check_policy(self.loops)
-        if not isinstance(self.budget, Budget):
-            raise UsageError(f"budget must be like runcap.Budget(usd=1, steps=25); got {self.budget!r:.80}.")
+        checked_budget(self.budget)
         if not isinstance(self.system, str | None):
             raise UsageError(f"system must be text; got {self.system!r:.80}.")
         for name in ("check", "commit"):
@@ -72,16 +73,27 @@ class Spec:
     def needs_code(self) -> bool:
         """Whether it has parts that the store cannot hold."""
         parts = (self.client, self.output, self.check, self.commit)
-        return bool(self.tools or self.request) or self.loops != "progress" or parts != (None,) * len(parts)
+        return (
+            bool(self.tools or self.request or self.fallbacks)
+            or self.loops != "progress"
+            or parts != (None,) * len(parts)
+        )
 
     @cached_property
     def tool_specs(self) -> list[ToolSpec]:
-        return [ToolSpec(tool.name, tool.description, tool.schema) for tool in self.tools.values()]
+        return [
+            ToolSpec(one.name, one.description, arguments_schema(one.schema)) for one in self.tools.values()
+        ]
+
+    @cached_property
+    def models(self) -> list[Model]:
+        """In the order in which they are tried."""
+        return [Model(self.model, self.writer, self.client, self.request), *self.fallbacks]
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         """What a history is tied to: providers reject one whose thinking was done under other terms."""
-        tools = sorted(canonical([tool.name, tool.description, tool.schema]) for tool in self.tool_specs)
+        tools = sorted(canonical([tool.name, tool.description, tool.schema]) for tool in self.tools.values())
         hashed = {"system prompt": self.system or "", "tool set": tools}
         return {"model": self.model, "api": self.writer.api} | {
             what: hashlib.sha256(canonical(value).encode()).hexdigest() for what, value in hashed.items()
@@ -104,19 +116,19 @@ class Spec:
         except (PydanticUserError, SchemaError):
             raise UsageError(f"output must be a pydantic model; got {self.output!r:.80}.") from None
 
-    def body(self, history: list[Any], provider: ModelClient, stream: bool, closing: bool) -> dict[str, Any]:
+    def body(self, history: list[Any], client: ModelClient, stream: bool, closing: bool) -> dict[str, Any]:
         prompt = Prompt(
-            model=self.model,
+            model=client.model.name,
             system=self.system,
             tools=self.tool_specs,
             history=history,
             output_schema=self.output_schema,
             stream=stream,
             closing=closing,
-            host=provider.host,
-            extra=provider.extra,
+            host=client.host,
+            extra=client.extra,
         )
-        return self.writer.request(prompt)
+        return client.model.writer.request(prompt)
 
     def parse(self, text: str) -> tuple[Any, str | None]:
         """An answer as `output`, or why it is none."""
@@ -125,6 +137,12 @@ class Spec:
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, one['loc'])) or 'it'}: {one['msg']}" for one in error.errors()]
             return None, f"The answer does not fit the output schema ({'; '.join(problems[:_MAX_PROBLEMS])})."
+
+
+def checked_budget(budget: object) -> Budget:
+    if not isinstance(budget, Budget):
+        raise UsageError(f"budget must be like runcap.Budget(usd=1, steps=25); got {budget!r:.80}.")
+    return budget
 
 
 def as_json(what: str, value: Any) -> Any:

@@ -20,6 +20,8 @@ _PANELS = {
         "demo": "_demo:demo",
         "run": "_run:run",
         "resume": "_run:resume",
+        "approve": "_approval:approve",
+        "deny": "_approval:deny",
         "exec": "_gateway:exec_",
         "gateway": "_gateway:gateway",
     },
@@ -55,7 +57,7 @@ _PANELS = {
 _COMMANDS = {name: (panel, home) for panel, homes in _PANELS.items() for name, home in homes.items()}
 _HELP_FLAGS = ["--help", "-h"]
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
-_SAY_WHY_THEY_STOPPED = ("run", "resume", "exec")
+_SAY_WHY_THEY_STOPPED = ("run", "resume", "approve", "deny", "exec")
 
 
 def build_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import signal
 import sys
@@ -17,7 +18,7 @@ from runcap._money import dollars, to_nanos
 from runcap._settings import load_settings
 from runcap._status import Reason, Status
 from runcap._text import counted, printable
-from runcap.agent import Event, Result, stored_result
+from runcap.agent import Event, PendingCall, Result, stored_result
 from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, print_json, say
 from runcap.store import open_store
 
@@ -119,7 +120,13 @@ def _as_json(result: Result) -> dict[str, Any]:
     return {field.name: getattr(result, field.name) for field in fields(result)} | {
         "output": pydantic_core.to_jsonable_python(result.output, inf_nan_mode="null"),
         "tool_results": [asdict(one) for one in result.tool_results],
+        "pending": [asdict(one) for one in result.pending],
     }
+
+
+def describe_call(call: PendingCall) -> str:
+    """The whole of a call that waits for approval, on one line."""
+    return printable(f"  {call.call_id}  {call.tool} {json.dumps(call.arguments, ensure_ascii=False)}")
 
 
 def _summary(result: Result) -> str:
@@ -129,9 +136,10 @@ def _summary(result: Result) -> str:
         figures.append(counted(sum(result.tool_counts.values()), "tool call"))
     gap = "\n" if "\n" in result.message else ""  # it ends in settings, which people will copy
     lines = [f"Run {result.id} {ending}: {', '.join(figures)}.", result.message + gap]
+    lines[1:1] = map(describe_call, result.pending)
     if result.status == Status.REJECTED:
         lines.append(f"To read the answer: runcap show {result.id}")
-    resumable = result.status != Status.COMPLETED and result.reason != Reason.STORE
+    resumable = result.status != Status.COMPLETED and result.reason != Reason.STORE and not result.pending
     if resumable and "runcap resume" not in result.message and load_settings().store.transcripts:
         lines.append(f"To go on: runcap resume {result.id}")
     return "\n".join(filter(None, lines))

@@ -11,6 +11,10 @@ from runcap._errors import UsageError
 from runcap._text import parse_labels
 
 Usd = Annotated[str | None, typer.Option("--usd", metavar="DOLLARS", help="The most that it may spend.")]
+Overdraft = Annotated[
+    str | None,
+    typer.Option("--overdraft", metavar="DOLLARS", help="What worst cases may borrow beyond --usd."),
+]
 Steps = Annotated[str | None, typer.Option("--steps", metavar="N", help="The most answered model calls.")]
 Tokens = Annotated[
     str | None, typer.Option("--tokens", metavar="N", help="The most input plus output tokens.")
@@ -47,13 +51,21 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-_NUMBERS: dict[str, Callable[[str], object]] = {"usd": str, "steps": int, "tokens": int, "seconds": _seconds}
+_NUMBERS: dict[str, Callable[[str], object]] = {
+    "usd": str,
+    "steps": int,
+    "tokens": int,
+    "seconds": _seconds,
+    "overdraft": str,
+}
 
 
-def limits_of(usd: str | None, steps: str | None, tokens: str | None, seconds: str | None) -> dict[str, Any]:
+def limits_of(
+    usd: str | None, steps: str | None, tokens: str | None, seconds: str | None, overdraft: str | None = None
+) -> dict[str, Any]:
     """The limits that were named, as `Budget`'s arguments. The word "none" lifts one."""
     limits: dict[str, Any] = {}
-    for (name, kind), text in zip(_NUMBERS.items(), (usd, steps, tokens, seconds), strict=True):
+    for (name, kind), text in zip(_NUMBERS.items(), (usd, steps, tokens, seconds, overdraft), strict=True):
         if text is not None:
             try:
                 limits[name] = None if text.lower() == "none" else kind(text)

@@ -12,7 +12,18 @@ import typer
 import runcap
 from runcap._errors import UsageError
 from runcap._status import Status
-from runcap.cli._options import Json, Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
+from runcap.cli._options import (
+    Json,
+    Key,
+    Labels,
+    Overdraft,
+    Seconds,
+    Steps,
+    Tokens,
+    Usd,
+    labels_of,
+    limits_of,
+)
 
 if TYPE_CHECKING:
     from runcap.store import RunRow
@@ -51,12 +62,13 @@ def run(
     steps: Steps = None,
     tokens: Tokens = None,
     seconds: Seconds = None,
+    overdraft: Overdraft = None,
     key: Key = None,
     label: Labels = None,
     as_json: Json = False,
 ) -> None:
     """Run an agent on a task, within $1, 25 steps and 600 seconds unless set."""
-    limits, labels = limits_of(usd, steps, tokens, seconds), labels_of(label)
+    limits, labels = limits_of(usd, steps, tokens, seconds, overdraft), labels_of(label)
     flags = {"--model": model, "--api": api, "--system": system, "--browse": browse}
     if agent_name is not None and (named := [flag for flag, value in flags.items() if value is not None]):
         raise UsageError(f"{named[0]} cannot be used with --agent. Set that in the agent's own code.")
@@ -68,7 +80,7 @@ def run(
 
     origin: dict[str, Any]
     if agent_name is not None:
-        agent, origin = _load(agent_name), {"agent": agent_name, "folder": os.getcwd()}
+        agent, origin = named_agent(agent_name), {"agent": agent_name, "folder": os.getcwd()}
     else:
         if browse:
             system = "\n\n".join(filter(None, [system, f"Start browsing at: {' '.join(browse)}"]))
@@ -85,10 +97,11 @@ def resume(
     steps: Steps = None,
     tokens: Tokens = None,
     seconds: Seconds = None,
+    overdraft: Overdraft = None,
     as_json: Json = False,
 ) -> None:
     """Go on with a run that was stopped. A limit that you name is its new total."""
-    limits = limits_of(usd, steps, tokens, seconds)
+    limits = limits_of(usd, steps, tokens, seconds, overdraft)
 
     from runcap._io import ASYNC
     from runcap.agent import resumed_events, stored_setup
@@ -99,7 +112,7 @@ def resume(
     row = store.runs.find(run_id)
     if agent_name is None and row.kind == "agent" and row.status == Status.COMPLETED:
         raise typer.Exit(report(saved_result(row.id), as_json))
-    agent = _rebuild(row, stored_setup(store, row)) if agent_name is None else _load(agent_name)
+    agent = rebuilt_agent(row, stored_setup(store, row)) if agent_name is None else named_agent(agent_name)
     drive(resumed_events(agent, ASYNC, row.id, limits, stream=True), as_json)
 
 
@@ -112,18 +125,18 @@ def _build(model: str, api: Any, system: str | None, sites: list[str]) -> "runca
     return runcap.Agent(model, [runcap.browser_tool(*sites)] if sites else [], system=system, api=api)
 
 
-def _load(name: str) -> "runcap.Agent":
+def named_agent(name: str) -> "runcap.Agent":
     from runcap.agent import load_agent
 
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer alone
         return load_agent(name)
 
 
-def _rebuild(row: "RunRow", setup: dict[str, Any]) -> "runcap.Agent":
+def rebuilt_agent(row: "RunRow", setup: dict[str, Any]) -> "runcap.Agent":
     origin = setup["origin"] or {}
     if "agent" in origin:
         try:
-            return _load(origin["agent"])
+            return named_agent(origin["agent"])
         except UsageError as error:
             began = (
                 f"Run {row.id} began with --agent {origin['agent']} in {origin.get('folder', 'its folder')}"

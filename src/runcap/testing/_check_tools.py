@@ -48,7 +48,16 @@ class _Broken(Tool):
     """Looks like the real tool, to the model and to the guards."""
 
     def __init__(self, real: Tool, fault: str) -> None:
-        for name in ("name", "description", "schema", "side_effect", "polling", "is_async", "source"):
+        for name in (
+            "name",
+            "description",
+            "schema",
+            "side_effect",
+            "effect_is_assumed",
+            "polling",
+            "is_async",
+            "source",
+        ):
             setattr(self, name, getattr(real, name))
         self.timeout = real.timeout and _SHORT_TIMEOUT_SECONDS if fault == "hangs" else real.timeout
         self.fault = fault
@@ -97,7 +106,9 @@ def _run(agent: Agent, fake: FakeProvider, tool: _Broken) -> Result:
         scratch(_SETTINGS),
         fake.anthropic() if spec.writer.api.startswith("anthropic") else fake.openai() as client,
     ):
-        twin = adapted(agent, tools={**spec.tools, tool.name: tool}, client=client, check=None, commit=None)
+        twin = adapted(
+            agent, tools={**spec.tools, tool.name: tool}, client=client, fallbacks=(), check=None, commit=None
+        )
         try:
             return twin.run(f"Use {tool.name}.")
         finally:

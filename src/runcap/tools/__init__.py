@@ -3,6 +3,7 @@
 from runcap.tools._arguments import Context
 from runcap.tools._results import UNFINISHED, extract, failure
 from runcap.tools._runner import DOWN, Order, Runner, Site
+from runcap.tools._secrets import hide_while_alive, without_keys
 from runcap.tools._tool import Tool, as_tools, tool
 
 __all__ = [
@@ -16,5 +17,7 @@ __all__ = [
     "as_tools",
     "extract",
     "failure",
+    "hide_while_alive",
     "tool",
+    "without_keys",
 ]

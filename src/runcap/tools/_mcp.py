@@ -160,6 +160,8 @@ class _McpTool(Tool):
         # OpenAI refuses an object schema that has no `properties`.
         self.schema = {"type": "object", "properties": {}, **listed.input_schema}
         self.side_effect = options.get("side_effect", not repeatable)
+        self.effect_is_assumed = "side_effect" not in options
+        self.approval = options.get("approval", False)
         self.polling = options.get("polling", False)
         self.timeout = self._seconds = options["timeout"]
         self.source = f"{server}/{listed.name}"
@@ -172,7 +174,10 @@ class _McpTool(Tool):
         return functools.partial(
             self._background.arun,
             lambda connection: connection.call(
-                self._remote_name, arguments, self._seconds, repeatable=not self.side_effect
+                self._remote_name,
+                arguments,
+                self._seconds,
+                repeatable=not (self.side_effect or self.approval),
             ),
         )
 

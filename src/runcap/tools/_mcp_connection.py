@@ -6,6 +6,7 @@ been idle is checked before a call goes out, so a server that died or hung meanw
 
 import asyncio
 import contextlib
+import json
 import logging
 import sys
 import threading
@@ -18,6 +19,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from runcap._errors import RuncapError, ToolError
+from runcap._text import parse_arguments
 from runcap.tools._mcp_server import Server
 from runcap.tools._results import BadCall, OutcomeUnknown, quotes
 
@@ -188,18 +190,21 @@ class Connection:
         return OutcomeUnknown(message, retryable=repeatable, hint=hint)
 
     def _read(self, name: str, arguments: dict[str, Any], result: types.CallToolResult) -> Any:
-        text = "\n".join(map(_block_text, result.content))
+        texts = list(map(_block_text, result.content))
+        data = result.structured_content
+        if isinstance(data, dict) and list(data) == ["result"]:
+            # The official server wraps whatever is not an object.
+            data = data["result"]
+        text = "\n".join(texts)
+        if text and not _repeats(texts, data, result.structured_content):
+            text += "\n" + json.dumps(data, ensure_ascii=False)
         if result.is_error:
-            text = self._server.redact(text)
+            text = self._server.redact(text or ("" if data is None else json.dumps(data, ensure_ascii=False)))
             if "Traceback (most recent call last)" in text:
                 log.warning("The tool %s of the MCP server %s crashed: %s", name, self._server.label, text)
                 raise OutcomeUnknown("The tool failed.")
             # The protocol has no `retryable`, by which a tool of our own would mark a bad call.
             raise (BadCall if quotes(text, arguments) else ToolError)(text or "The tool failed.")
-        data = result.structured_content
-        if isinstance(data, dict) and list(data) == ["result"]:
-            # The official server wraps whatever is not an object.
-            data = data["result"]
         # An empty list has found nothing, where empty text may have failed, so it must arrive as a list.
         return data if data == [] or (data is not None and not text) else text
 
@@ -227,6 +232,12 @@ async def _list_tools(client: Client) -> list[types.Tool]:
         if not (cursor := page.next_cursor):
             return list(tools.values())
     raise Unreachable(f"its list of tools goes on past {MAX_PAGES} pages")
+
+
+def _repeats(texts: list[str], data: object, wrapped: object) -> bool:
+    """Whether a result's text already holds its structured content, whole or with a block for each item."""
+    parsed = list(map(parse_arguments, texts))
+    return data is None or data in (texts, parsed) or data in texts or data in parsed or wrapped in parsed
 
 
 def _block_text(block: types.ContentBlock) -> str:

@@ -12,9 +12,7 @@ import httpx2
 
 from runcap._errors import UsageError
 from runcap.tools._fence import address
-
-MIN_SECRET_CHARS = 8
-"""Shorter values, such as `1` or `debug`, are settings, and hiding them would garble messages."""
+from runcap.tools._secrets import MIN_SECRET_CHARS
 
 StrPath = str | os.PathLike[str]
 

@@ -111,6 +111,13 @@ def unparseable() -> Told:
     )
 
 
+def denied() -> Told:
+    return not_run(
+        "A person denied this call, so it was not run.",
+        hint="Do not try it again or work around it. Go on without it, and say so in your answer.",
+    )
+
+
 def down(hint: str | None) -> Told:
     return not_run("The tool is unavailable after repeated failures, so it was not run.", hint=hint or _GO_ON)
 

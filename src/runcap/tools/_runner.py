@@ -1,12 +1,18 @@
-"""Runs one turn's tool calls side by side. Each is journalled before it starts and as soon as it ends."""
+"""Runs one turn's tool calls. Each is journalled before it starts and as soon as it ends.
+
+Reads run side by side. Side effects run one at a time, in the model's order. A call that needs approval is
+journalled as pending and left without a result, and so are the side effects that come after it.
+"""
 
 import asyncio
 import contextlib
 import contextvars
+import functools
 import hashlib
 import json
 import logging
 import math
+import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,7 +23,7 @@ from runcap._errors import Stopped, ToolError
 from runcap._io import IO, Job
 from runcap._settings import ToolSettings
 from runcap._text import canonical, parse_arguments
-from runcap.store import BreakerPolicy, Store, ToolHealth, ToolRow, ToolState
+from runcap.store import Approval, BreakerPolicy, Store, ToolHealth, ToolRow, ToolState
 from runcap.tools import _results
 from runcap.tools._arguments import BadArguments, Context
 from runcap.tools._results import Told
@@ -29,6 +35,8 @@ MAX_PARALLEL = 32
 DOWN = "down"
 """The verdict on a call that its tool's breaker refused."""
 _LOOK_UP_SECONDS = 0.2
+_OVERDUE_SECONDS = 10
+"""How long the next side effect waits for the thread of one that timed out, which cannot be killed."""
 _MAY_HAVE_HAPPENED = (ToolState.STARTED, ToolState.UNKNOWN)
 
 
@@ -61,6 +69,8 @@ class _Running(NamedTuple):
     row: ToolRow
     tool: Tool
     began: float
+    has_returned: threading.Event
+    """Set when a sync tool's own code ends, even if its call was given up before."""
 
     @property
     def due(self) -> float:
@@ -74,6 +84,11 @@ class Runner:
         self._policy = BreakerPolicy(site.settings.breaker_failures, site.settings.breaker_seconds)
         self._effects: dict[tuple[str, str], ToolRow] = {}
         """Side effects that happened, or may have."""
+        self._last_effect: tuple[str, str] | None = None
+        self._overdue: _Running | None = None
+        """The last sync side effect that timed out."""
+        self._is_held = False
+        """Whether a call of this turn waits for approval."""
         self._refusals: dict[str, dict[tuple[str, str], ToolRow]] = {}
         """By tool, the calls that it said would not work."""
         for row in earlier:
@@ -83,11 +98,12 @@ class Runner:
         """Yields each call once its result is saved. If the run stops, those unfinished are abandoned."""
         site, waiting = self._site, list(orders)
         running: dict[Job, _Running] = {}
+        self._is_held = False
         try:
             while waiting or running:
                 seconds_left = await site.check()
                 for order in list(waiting):
-                    if self._may_start(order, running):
+                    if self._may_start(order, waiting, running):
                         waiting.remove(order)
                         if (row := await self._start(order.row, running)) is not None:
                             yield row
@@ -95,12 +111,14 @@ class Runner:
                 for job, one in list(running.items()):
                     if job.done() or one.due <= time.monotonic():
                         del running[job]
+                        if not (job.done() or one.tool.is_async) and self._is_ordered(one.row):
+                            self._overdue = one
                         yield await self._finish(one.row, _outcome(job, one), one.began)
         except Stopped:
             rows = [
                 await self._finish(one.row, _outcome(job, one) if job.done() else _interrupted(), one.began)
                 for job, one in running.items()
-                if job.done() or one.tool.side_effect
+                if job.done() or _is_effect(one.row, one.tool)
             ]
             for row in rows:
                 yield row
@@ -116,29 +134,49 @@ class Runner:
             for job in running:
                 job.cancel()
 
-    def _may_start(self, order: Order, running: Mapping[Job, _Running]) -> bool:
+    def _is_ordered(self, row: ToolRow) -> bool:
+        tool = self._tools.get(row.name)
+        return tool is not None and bool(tool.approval or _is_effect(row, tool))
+
+    def _may_start(self, order: Order, waiting: list[Order], running: Mapping[Job, _Running]) -> bool:
         if len(running) >= MAX_PARALLEL or order.not_before > time.monotonic():
             return False
-        # A side effect's twin waits to learn whether the first was delivered.
-        return not any(
-            one.tool.side_effect and _same(one.row) == _same(order.row) for one in running.values()
-        )
+        if not self._is_ordered(order.row):
+            return True
+        late = self._overdue
+        if late and not late.has_returned.is_set() and time.monotonic() < late.due + _OVERDUE_SECONDS:
+            return False
+        rows = [one.row for one in running.values()] + [one.row for one in waiting]
+        return next(filter(self._is_ordered, rows)) is order.row
 
     async def _wait(self, running: Mapping[Job, _Running], waiting: list[Order], seconds_left: float) -> None:
+        if not (running or waiting):
+            return
         now = time.monotonic()
         moments = [one.due for one in running.values()]
-        moments += [order.not_before for order in waiting if order.not_before > now or not running]
-        if moments:
-            seconds = max(0, min(min(moments) - now, seconds_left, _LOOK_UP_SECONDS))
-            await (self._site.io.wait(running.keys(), seconds) if running else self._site.io.sleep(seconds))
+        moments += [order.not_before for order in waiting if order.not_before > now]
+        if not running and self._may_start(waiting[0], waiting, running):
+            return
+        seconds = max(0, min(min(moments, default=math.inf) - now, seconds_left, _LOOK_UP_SECONDS))
+        await (self._site.io.wait(running.keys(), seconds) if running else self._site.io.sleep(seconds))
 
     async def _start(self, row: ToolRow, running: dict[Job, _Running]) -> ToolRow | None:
-        """Start the call; or, if it is not to run, give it its result."""
+        """Start the call, or leave it waiting for approval; or, if it is not to run, give it its result."""
         site, tool = self._site, self._tools.get(row.name)
-        ready = self._known_outcome(row) or self._bind(row)
+        if row.approval == Approval.DENIED:
+            return await self._finish(row, _results.denied())
+        # What is known of a held call's outcome can change by the time that its turn comes.
+        is_held = self._is_held and self._is_ordered(row) and row.verdict == "allow"
+        ready = (None if is_held else self._known_outcome(row)) or self._bind(row)
         if isinstance(ready, Told):
             return await self._finish(row, ready)
         assert tool
+        if row.approval is None and tool.needs_approval(json.loads(row.arguments or ""), self._context(row)):
+            row = row._replace(approval=Approval.PENDING.value)
+            await site.save(row, None)
+        if is_held or row.approval == Approval.PENDING:
+            self._is_held = True
+            return None
         breaker, may_go = await site.store.do(
             site.io, lambda: site.store.breakers.ask(self._breaker(tool), self._policy)
         )
@@ -147,7 +185,9 @@ class Runner:
         row = row._replace(executions=row.executions + 1)
         await site.save(row, None)
         self._remember(row)
-        running[site.io.start(ready, tool.is_async, site.variables())] = _Running(row, tool, time.monotonic())
+        one = _Running(row, tool, time.monotonic(), threading.Event())
+        call = ready if tool.is_async else functools.partial(_signalling, ready, one.has_returned)
+        running[site.io.start(call, tool.is_async, site.variables())] = one
         return None
 
     def _known_outcome(self, row: ToolRow) -> Told | None:
@@ -156,12 +196,23 @@ class Runner:
             return _interrupted()._replace(state=ToolState.UNKNOWN if row.executions else ToolState.SKIPPED)
         if row.verdict != "allow":
             return _results.not_run(row.evidence or "")
-        if effect:
+        if effect and self._is_repeat(row):
             return _results.delivered(effect.result or "")
         refusal = self._refusals.get(row.name, {}).get(_same(row))
         if refusal and time.time() < refusal.time + (refusal.seconds or 0) + self._policy.seconds:
             return Told(ToolState.SKIPPED, refusal.result or "")
         return None
+
+    def _is_repeat(self, row: ToolRow) -> bool:
+        """Whether the result of an identical call stands for this one too."""
+        tool = self._tools[row.name]
+        if tool.side_effect and tool.effect_is_assumed:
+            # Lock, unlock, lock: after another side effect, the same call is new work.
+            return self._last_effect == _same(row) and not tool.polling
+        return tool.side_effect
+
+    def _context(self, row: ToolRow) -> Context:
+        return Context(row.run, row.call_id, self._site.value)
 
     def _bind(self, row: ToolRow) -> Callable[[], object] | Told:
         tool, arguments = self._tools.get(row.name), parse_arguments(row.arguments or "")
@@ -170,7 +221,7 @@ class Runner:
         if not isinstance(arguments, dict):
             return _results.unparseable()
         try:
-            return tool.bind(arguments, Context(row.run, row.call_id, self._site.value))
+            return tool.bind(arguments, self._context(row))
         except BadArguments as error:
             return _results.not_run(str(error), retryable=True)
         except Exception as error:
@@ -205,10 +256,23 @@ class Runner:
             self._refusals.pop(row.name, None)  # it has recovered
         elif row.state == ToolState.REFUSED:
             self._refusals.setdefault(row.name, {})[_same(row)] = row
-        if self._tools[row.name].side_effect:
+        if _is_effect(row, self._tools[row.name]):
+            self._last_effect = _same(row)
             self._effects[_same(row)] = row
             if row.state in (ToolState.FAILED, ToolState.REFUSED):  # the tool itself says that it did not act
                 del self._effects[_same(row)]
+
+
+def _is_effect(row: ToolRow, tool: Tool) -> bool:
+    """Consent covers one execution, so a call that needed it is treated as a side effect too."""
+    return tool.side_effect or row.approval is not None
+
+
+def _signalling(call: Callable[[], object], has_returned: threading.Event) -> object:
+    try:
+        return call()
+    finally:
+        has_returned.set()
 
 
 def _same(row: ToolRow) -> tuple[str, str]:
@@ -225,11 +289,13 @@ def _outcome(job: Job, one: _Running) -> Told:
         log.warning(
             "The tool %s timed out after %g s in run %s.", one.tool.name, one.tool.timeout, one.row.run
         )
-        return _results.lost(f"The tool timed out after {one.tool.timeout:g} s.", one.tool.side_effect)
+        return _results.lost(
+            f"The tool timed out after {one.tool.timeout:g} s.", _is_effect(one.row, one.tool)
+        )
     try:
         return _results.returned(job.result())
     except (Exception, asyncio.CancelledError) as error:
-        return _raised(one.row, error, one.tool.side_effect)
+        return _raised(one.row, error, _is_effect(one.row, one.tool))
 
 
 def _raised(row: ToolRow, error: BaseException, side_effect: bool) -> Told:

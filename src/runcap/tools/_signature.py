@@ -61,6 +61,11 @@ class Signature:
         positional = [one for one in self._parameters if one.kind is Parameter.POSITIONAL_ONLY]
         return [values.pop(one.name, one.default) for one in positional], values
 
+    def values(self, arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+        """What each parameter will be in the call, with defaults filled in."""
+        defaults = {one.name: one.default for one in self._parameters if one.default is not one.empty}
+        return defaults | self._validate(arguments) | dict.fromkeys(self._contexts, context)
+
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             # As JSON, so that a strict model takes a date or an enum in the only form a model can send.

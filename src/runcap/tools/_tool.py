@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 
 from runcap._errors import UsageError
 from runcap._text import canonical
+from runcap.tools._approval import ApprovalRule, needs_approval
 from runcap.tools._arguments import Context
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ class Tool(ABC):
     schema: dict[str, Any]
     """The JSON schema of its arguments."""
     side_effect: bool = False
+    effect_is_assumed: bool = False
+    """It counts as a side effect only because nobody said otherwise, so it may well be a read."""
+    approval: ApprovalRule = False
     polling: bool = False
     timeout: float | None = None
     is_async: bool = False
@@ -49,6 +53,17 @@ class Tool(ABC):
     @abstractmethod
     def bind(self, arguments: dict[str, Any], context: Context) -> Callable[[], Any]:
         """The ready call, which returns an awaitable if `is_async`. Raises `BadArguments`."""
+
+    def needs_approval(self, arguments: dict[str, Any], context: Context) -> bool:
+        """For arguments that `bind` has accepted."""
+        if isinstance(self.approval, bool):
+            return self.approval
+        values = self._values(arguments, context)
+        return needs_approval(self.approval, self.name, values, self.schema.get("properties", {}))
+
+    def _values(self, arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+        """The arguments as the tool itself will see them."""
+        return arguments
 
     def __repr__(self) -> str:
         return f"<runcap tool {self.name}>"
@@ -71,6 +86,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self.name = self._options.get("name", named.__name__)
         self.side_effect = self._options.get("side_effect", False)
         self.polling = self._options.get("polling", False)
+        self.approval = self._options.get("approval", False)
         self.timeout = self._options.get("timeout")
         self.is_async = _is_async(layers)
         self.source = _source(named, self.name)
@@ -119,6 +135,9 @@ class FunctionTool(Tool, Generic[P, R]):
         call = functools.partial(self._function, *args, **kwargs)
         return call if self.is_async else functools.partial(_finish, call)
 
+    def _values(self, arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+        return self._signature.values(arguments, context)
+
 
 @overload
 def tool(
@@ -129,6 +148,7 @@ def tool(
     side_effect: bool | None = None,
     polling: bool | None = None,
     timeout: float | None = None,
+    approval: ApprovalRule | None = None,
 ) -> FunctionTool[P, R]: ...
 @overload
 def tool(
@@ -137,6 +157,7 @@ def tool(
     side_effect: bool | None = None,
     polling: bool | None = None,
     timeout: float | None = None,
+    approval: ApprovalRule | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -146,6 +167,7 @@ def tool(
     side_effect: bool | None = None,
     polling: bool | None = None,
     timeout: float | None = None,
+    approval: ApprovalRule | None = None,
 ) -> Any:
     """Make a typed function, sync or async, a tool. It can still be called as before.
 
@@ -154,8 +176,11 @@ def tool(
         side_effect: True if running it twice does harm. Its calls are journalled and not repeated.
         polling: True if asking it the same thing again and again is its purpose.
         timeout: The seconds after which a call is given up.
+        approval: True if a person must approve each call first; or a function of the arguments that says so.
     """
-    options = checked_options(name=name, side_effect=side_effect, polling=polling, timeout=timeout)
+    options = checked_options(
+        name=name, side_effect=side_effect, polling=polling, timeout=timeout, approval=approval
+    )
     caller = sys._getframe(1)
     # Annotations kept as strings may name classes that are local to the caller.
     local = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
@@ -182,8 +207,15 @@ def checked_options(**options: Any) -> dict[str, Any]:
             number = isinstance(value, int | float) and not isinstance(value, bool)
             if not (number and 0 < value <= MAX_TIMEOUT_SECONDS):
                 raise UsageError(f"timeout must be a number of seconds above 0; got {value!r}.")
+        elif key == "approval":
+            if not (isinstance(value, bool) or (callable(value) and not _is_async(_layers(value)))):
+                raise UsageError(
+                    f"approval must be True, False or a function that is not async; got {value!r}."
+                )
         elif key not in ("side_effect", "polling"):
-            raise UsageError(f"{key!r} is no option of a tool. Use name, side_effect, polling or timeout.")
+            raise UsageError(
+                f"{key!r} is no option of a tool. Use name, side_effect, polling, timeout or approval."
+            )
         elif not isinstance(value, bool):
             raise UsageError(f"{key} must be True or False; got {value!r}.")
     return given

@@ -1,9 +1,9 @@
 """Writes histories and requests for Chat Completions, which OpenAI and many compatible servers speak."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from runcap._hosts import listed_host
-from runcap._text import parse_arguments
+from runcap.agent.history._neutral import Item, ItemResult, Part, as_data_url
 from runcap.agent.history._schemas import strict_format
 from runcap.agent.history._sdks import OPENAI
 from runcap.agent.history._writer import (
@@ -12,10 +12,10 @@ from runcap.agent.history._writer import (
     Prompt,
     ToolAnswer,
     Writer,
+    arguments_text,
     merge,
-    safe_arguments,
 )
-from runcap.wire import Json, Reply, as_dict, as_dicts, as_text, chat_cap_field, dump_text
+from runcap.wire import Json, Reply, ToolCall, as_dict, as_dicts, as_text, chat_cap_field
 
 # Where compatible servers put the thinking that they want back.
 _REPLAYED = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
@@ -34,12 +34,7 @@ class ChatWriter(Writer):
         # A call in the deprecated `function_call` form has no entry.
         entries = as_dicts(given.get("tool_calls")) or [{}] * len(reply.tool_calls)
         for call, entry in zip(reply.tool_calls, entries, strict=True):
-            valid = isinstance(parse_arguments(call.arguments), dict)
-            arguments = call.arguments if valid else dump_text(safe_arguments(call.arguments))
-            calls.append(
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-                | {key: entry[key] for key in _REPLAYED if entry.get(key)}
-            )
+            calls.append(_call_entry(call) | {key: entry[key] for key in _REPLAYED if entry.get(key)})
         if calls:
             message["tool_calls"] = calls
         elif message["content"] is None:
@@ -86,3 +81,51 @@ class ChatWriter(Writer):
         if prompt.closing and (prompt.tools or extra.get("tools")):
             own["tool_choice"] = "none"
         return merge(body, extra, own=own)
+
+    def write_part(self, part: Part) -> Json:
+        if part.kind == "image":
+            return {"type": "image_url", "image_url": {"url": part.value}}
+        if part.kind == "file" and part.value.startswith("data:"):
+            return {
+                "type": "file",
+                "file": {"filename": part.file_name or "document.pdf", "file_data": part.value},
+            }
+        return {"type": "text", "text": part.text}
+
+    def read_part(self, part: Json) -> Part:
+        file = as_dict(part.get("file"))
+        if "text" in part or "refusal" in part:
+            return Part("text", as_text(part.get("text") or part.get("refusal")))
+        if url := as_text(as_dict(part.get("image_url")).get("url") or part.get("image_url")):
+            return Part("image", url)
+        if url := as_data_url(as_text(file.get("file_data"))):
+            return Part("file", url, as_text(file.get("filename")))
+        return Part("other", as_text(part.get("type")))
+
+    def read_item(self, item: Json) -> Item:
+        role, content = item.get("role"), item.get("content")
+        if role == "tool":
+            return Item(
+                False, results=[ItemResult(as_text(item.get("tool_call_id")), self.read_text(content))]
+            )
+        parts = self.read_content(content)
+        if role != "assistant":
+            return Item(False, parts)
+        calls = []
+        for entry in as_dicts(item.get("tool_calls")):
+            function = as_dict(entry.get("function") or entry.get("custom"))
+            arguments = as_text(function.get("arguments") or function.get("input")) or "{}"
+            calls.append(ToolCall(as_text(entry.get("id")), as_text(function.get("name")), arguments))
+        return Item(True, [part for part in parts if part.kind == "text"], calls)
+
+    def write_turn(self, text: str, calls: Sequence[ToolCall]) -> list[Json]:
+        message: Json = {"role": "assistant", "content": text or None}
+        return [message | ({"tool_calls": list(map(_call_entry, calls))} if calls else {})]
+
+    def edit_results(self, item: Json, edit: Callable[[object], object]) -> Json:
+        return item | {"content": edit(item.get("content"))} if item.get("role") == "tool" else item
+
+
+def _call_entry(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": arguments_text(call.arguments)}
+    return {"id": call.id, "type": "function", "function": function}

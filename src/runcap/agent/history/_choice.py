@@ -26,10 +26,18 @@ def choose_writer(model: str, client: object, api: str | None) -> Writer:
     fitting = next((writer for writer in (chosen, _MESSAGES, _CHAT) if writer.sdk.made(client)), None)
     if fitting is None:
         raise UsageError(f"client must be an anthropic or openai client; got a {type(client).__name__}.")
+    _ = fitting.sdk.module  # refuses an SDK that is too old
     http_client_of(client)
     if api and fitting is not chosen:
         raise UsageError(f"api={api!r} needs a client from the {chosen.sdk.package} package.")
     return fitting
+
+
+def shares_client(model: str, client: object) -> bool:
+    """Whether a fallback that is given only by its name is reached through the agent's own client."""
+    if _MESSAGES.sdk.made(client):
+        return "claude" in model.lower()  # a cloud puts its own prefix before the name
+    return _usual_writer(model).sdk.made(client)
 
 
 def _usual_writer(model: str) -> Writer:

@@ -1,7 +1,8 @@
 """Writes histories and requests for Anthropic's Messages API."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from runcap.agent.history._neutral import Item, ItemResult, Part
 from runcap.agent.history._schemas import closed_schema
 from runcap.agent.history._sdks import ANTHROPIC
 from runcap.agent.history._writer import (
@@ -13,9 +14,21 @@ from runcap.agent.history._writer import (
     merge,
     safe_arguments,
 )
-from runcap.wire import Ending, Json, Reply, as_dicts, as_text, count_at, output_limits
+from runcap.wire import (
+    Ending,
+    Json,
+    Reply,
+    ToolCall,
+    as_dict,
+    as_dicts,
+    as_text,
+    count_at,
+    dump_text,
+    output_limits,
+)
 
 DEFAULT_MAX_TOKENS = 16_000
+_THINKING = ("thinking", "redacted_thinking")
 
 
 class MessagesWriter(Writer):
@@ -67,3 +80,80 @@ class MessagesWriter(Writer):
         if prompt.closing and (prompt.tools or extra.get("tools")):
             own["tool_choice"] = {"type": "none"}
         return merge(body, extra, own=own)
+
+    def write_part(self, part: Part) -> Json:
+        head, _, data = part.value.partition(";base64,")
+        media_type = head.removeprefix("data:")
+        if part.kind in ("text", "other") or (
+            part.kind == "file" and data and media_type != "application/pdf"
+        ):
+            return {"type": "text", "text": part.text}
+        source = (
+            {"type": "base64", "media_type": media_type, "data": data}
+            if data
+            else {"type": "url", "url": head}
+        )
+        return {"type": "image" if part.kind == "image" else "document", "source": source}
+
+    def read_part(self, part: Json) -> Part:
+        kind, source = as_text(part.get("type")), as_dict(part.get("source"))
+        if kind == "text":
+            return Part("text", as_text(part.get("text")))
+        if source.get("type") in ("text", "content"):
+            return Part("text", self.read_text(source.get("data") or source.get("content")))
+        url = as_text(source.get("url"))
+        if source.get("type") == "base64":
+            url = f"data:{source.get('media_type')};base64,{source.get('data')}"
+        return Part("image" if kind == "image" else "file", url) if url else Part("other", kind)
+
+    def read_item(self, item: Json) -> Item:
+        content, is_assistants = item.get("content"), item.get("role") == "assistant"
+        if isinstance(content, str):
+            return Item(is_assistants, self.read_content(content))
+        blocks = as_dicts(content)
+        if is_assistants:
+            # Citations split one passage into many blocks.
+            text = "".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text")
+            calls = [
+                ToolCall(as_text(block.get("id")), as_text(block.get("name")), dump_text(block.get("input")))
+                for block in blocks
+                if block.get("type") == "tool_use"
+            ]
+            return Item(True, [Part("text", text)], calls)
+        results = [
+            ItemResult(
+                as_text(one.get("tool_use_id")), self.read_text(one.get("content")), bool(one.get("is_error"))
+            )
+            for one in blocks
+            if one.get("type") == "tool_result"
+        ]
+        others = [block for block in blocks if block.get("type") != "tool_result"]
+        return Item(False, self.read_content(others), results=results)
+
+    def write_turn(self, text: str, calls: Sequence[ToolCall]) -> list[Json]:
+        blocks: list[Json] = [{"type": "text", "text": text}] if text else []
+        blocks += [
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": safe_arguments(call.arguments)}
+            for call in calls
+        ]
+        return [{"role": "assistant", "content": blocks}]
+
+    def edit_results(self, item: Json, edit: Callable[[object], object]) -> Json:
+        blocks = [
+            block | {"content": edit(block["content"])}
+            if block.get("type") == "tool_result" and "content" in block
+            else block
+            for block in as_dicts(item.get("content"))
+        ]
+        return item | {"content": blocks} if blocks else item
+
+    def after_edit(self, history: list[Json]) -> list[Json]:
+        """A thinking block is signed over all that came before it. Leaving out every one is allowed."""
+        edited = []
+        for item in history:
+            blocks = as_dicts(item.get("content"))
+            kept = [block for block in blocks if block.get("type") not in _THINKING]
+            if len(kept) < len(blocks):
+                item = item | {"content": kept or [{"type": "text", "text": NO_REPLY}]}
+            edited.append(item)
+        return edited

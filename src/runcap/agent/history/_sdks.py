@@ -26,7 +26,14 @@ class Sdk:
 
     @property
     def module(self) -> Any:
-        return importlib.import_module(self.package)
+        """The SDK. Raises if it is too old for an `Agent`, though `guard` and `install` work with it."""
+        module = importlib.import_module(self.package)
+        if not issubclass(getattr(module, "DefaultHttpxClient", object), httpx2.Client):
+            raise UsageError(
+                f"runcap.Agent needs a newer {self.package} package than {module.__version__}: one that sends"
+                f" with httpx2. Run: pip install --upgrade {self.package}"
+            )
+        return module
 
     def made(self, client: object) -> bool:
         """Whether this client is one of the SDK's, or of a subclass."""

@@ -1,13 +1,26 @@
 """What each protocol's writer provides, and the helpers that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from runcap._text import parse_arguments
+from runcap.agent.history._neutral import Item, Part, text_of
 from runcap.agent.history._sdks import Sdk
-from runcap.wire import PROTOCOLS, UNPARSED, Json, Reply, Returned, Said, ToolCall, ToolStep, Turn
+from runcap.wire import (
+    PROTOCOLS,
+    UNPARSED,
+    Json,
+    Reply,
+    Returned,
+    Said,
+    ToolCall,
+    ToolStep,
+    Turn,
+    as_dicts,
+    dump_text,
+)
 
 NO_REPLY = "(no reply)"
 """Stands in for an empty assistant turn, which providers reject in a history."""
@@ -53,8 +66,38 @@ class Writer(ABC):
     """The endpoint, relative to the SDK's base URL."""
     history_field: ClassVar[str] = "messages"
 
-    def user(self, text: str) -> list[Json]:
-        return [{"role": "user", "content": text}]
+    def user(self, content: str | list[Json]) -> list[Json]:
+        return [{"role": "user", "content": content}]
+
+    @abstractmethod
+    def write_part(self, part: Part) -> Json:
+        """A piece of a user's message. One that this API cannot take becomes a note."""
+
+    @abstractmethod
+    def read_part(self, part: Json) -> Part: ...
+
+    def read_content(self, content: object) -> list[Part]:
+        if isinstance(content, str):
+            return [Part("text", content)]
+        return [self.read_part(part) for part in as_dicts(content)]
+
+    def read_text(self, content: object) -> str:
+        return text_of(self.read_content(content))
+
+    @abstractmethod
+    def read_item(self, item: Json) -> Item: ...
+
+    @abstractmethod
+    def write_turn(self, text: str, calls: Sequence[ToolCall]) -> list[Json]:
+        """An assistant's turn that another model took. It has text, calls or both."""
+
+    @abstractmethod
+    def edit_results(self, item: Json, edit: Callable[[object], object]) -> Json:
+        """A copy of the item, with the content of each tool result passed through `edit`."""
+
+    def after_edit(self, history: list[Json]) -> list[Json]:
+        """The history without whatever the provider rejects once earlier items have changed."""
+        return history
 
     @abstractmethod
     def assistant(self, reply: Reply) -> list[Json]:
@@ -91,6 +134,11 @@ def safe_arguments(text: str) -> Json:
     """Arguments as an object. Broken ones are wrapped, not emptied, so that a resumed run cannot run them."""
     parsed = parse_arguments(text)
     return parsed if isinstance(parsed, dict) else {UNPARSED: text}
+
+
+def arguments_text(text: str) -> str:
+    """Like `safe_arguments`, as text. Sound arguments stay as the model wrote them."""
+    return text if isinstance(parse_arguments(text), dict) else dump_text(safe_arguments(text))
 
 
 def merge(body: Json, extra: Mapping[str, Any], *, own: Json) -> Json:

@@ -1,0 +1,56 @@
+"""A person's decisions on the tool calls that wait for approval."""
+
+from collections.abc import Iterable, Sequence
+
+from runcap._errors import AlreadyRunning, UsageError
+from runcap._status import Reason, Status
+from runcap.agent._checkpoint import Checkpoint
+from runcap.agent._result import PendingCall
+from runcap.store import Approval, Ending, Store
+
+
+def waiting_for(run: str, calls: Sequence[PendingCall]) -> Ending:
+    """How a run ends that waits for these calls. The message goes into lists, so it has no arguments."""
+    names = ", ".join(f"{call.tool} ({call.call_id})" for call in calls)
+    message = (
+        f"It waits for approval of {names}. To see the arguments: runcap show {run}. Then: runcap approve"
+        f" {run} {calls[0].call_id}, or runcap deny {run} {calls[0].call_id}"
+    )
+    return Ending(Status.WAITING, Reason.APPROVAL, None, message)
+
+
+def undecided_calls(store: Store, run_id: str) -> list[PendingCall]:
+    return Checkpoint.load(store, run_id).awaiting_approval()
+
+
+def decisions_of(approve: Iterable[str], deny: Iterable[str]) -> dict[str, Approval]:
+    decisions: dict[str, Approval] = {}
+    for name, given, decision in (("approve", approve, Approval.APPROVED), ("deny", deny, Approval.DENIED)):
+        ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+        if ids is None or not all(isinstance(call_id, str) for call_id in ids):
+            raise UsageError(f"{name} must be a list of ids, like {name}=[result.pending[0].call_id].")
+        for call_id in ids:
+            if decisions.setdefault(call_id, decision) != decision:
+                raise UsageError(f"Call {call_id!r:.80} cannot be both approved and denied.")
+    return decisions
+
+
+def decide(store: Store, run_id: str, decisions: dict[str, Approval]) -> None:
+    """Record all of the decisions or none. One may be repeated until its call has begun, as after a crash."""
+    store.lease.reap(force=True)
+    run = store.runs.find(run_id)
+    if run.owner:
+        raise AlreadyRunning(f"Run {run.id} is running, so it takes no decisions now. Wait for it.")
+    state = Checkpoint.load(store, run.id)
+    calls = {
+        row.approval_id: row
+        for row in state.turn()
+        if row.approval and row.result is None and not row.executions
+    }
+    for call_id in decisions.keys() - calls.keys():
+        pending = ", ".join(call.call_id for call in state.awaiting_approval())
+        way_on = f"Those that do: {pending}." if pending else "No call does."
+        if not pending and run.status != Status.COMPLETED:
+            way_on += " To go on, resume it without a decision."
+        raise UsageError(f"Run {run.id} has no call {call_id!r:.80} that waits for approval. {way_on}")
+    store.journal.decide(run, {calls[call_id]: decision for call_id, decision in decisions.items()})

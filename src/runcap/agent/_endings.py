@@ -1,0 +1,26 @@
+"""How the loop is told that a run cannot go on as it is, when no guard has stopped it."""
+
+from runcap._errors import Stopped
+from runcap._status import Reason, Status
+from runcap.store import Ending
+
+
+class Ended(Exception):
+    """The run is over, unless a subclass says what may still help."""
+
+    def __init__(self, ending: Ending, stop: Stopped | None = None) -> None:
+        """`stop` is put in the ledger if the run does end this way."""
+        super().__init__(ending.message)
+        self.ending, self.stop = ending, stop
+
+
+class ModelUnavailable(Ended):
+    """This model is down, out of credit or unwilling, so another might answer."""
+
+
+class WindowFull(Ended):
+    """The conversation does not fit the model's context window."""
+
+
+def failure(reason: Reason, message: str) -> Ending:
+    return Ending(Status.FAILED, reason, None, message)

@@ -1,0 +1,40 @@
+"""A run's task: text, or a list of the provider's content parts."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runcap._errors import UsageError
+from runcap._text import canonical, storable
+from runcap.agent._spec import as_json
+from runcap.agent.history import Part, Writer
+
+Task = str | Sequence[str | Mapping[str, Any]]
+
+
+def read_task(task: Task, writer: Writer) -> tuple[str | list[dict[str, Any]], str]:
+    """The content of the task's message, and the text that stands for the task in lists and under its key."""
+    if isinstance(task, str) and task.strip():
+        return storable(task), task
+    given = as_json("The task", task) if isinstance(task, list | tuple) else []
+    parts = [writer.write_part(Part("text", storable(one))) if isinstance(one, str) else one for one in given]
+    if any(isinstance(part, dict) and "role" in part for part in parts):
+        raise UsageError(
+            "The task is a list of content parts, not of messages. Give earlier messages as history=."
+        )
+    if parts and all(isinstance(part, dict) and isinstance(part.get("type"), str) for part in parts):
+        text = "\n".join(_as_text(part, writer) for part in parts)
+        if text.strip():
+            return parts, text
+    raise UsageError(
+        'The task must be text that says what to do, or a list of content parts that each have a "type";'
+        f" got {task!r:.80}."
+    )
+
+
+def _as_text(part: dict[str, Any], writer: Writer) -> str:
+    """An attachment is named by its hash, so that a key with another picture names another task."""
+    read = writer.read_part(part)
+    if read.kind == "text":
+        return read.value
+    return f"[{part['type']} {hashlib.sha256(canonical(part).encode()).hexdigest()[:16]}]"
