@@ -55,8 +55,8 @@ def way_on(run: RunRow, setup: dict[str, Any], job_state: str | None, *, is_goin
     """`is_going` says that it is open and that its process lives."""
     if is_going or (run.kind == "gateway" and run.key and not run.owner):
         limits = {} if run.kind == "agent" else _raised_limit(run)
-        command = located(shlex.join(["runcap", "raise", run.id, *_flags(limits)]))
-        return WayOn("Raise its limit, and it goes on:", command) if limits else None
+        raising = located(shlex.join(["runcap", "raise", run.id, *_flags(limits)]))
+        return WayOn("Raise its limit, and it goes on:", raising) if limits else None
     if job_state == JobState.DEAD:
         return _retry(run.id, _raised_limit(run))
     if job_state in (JobState.WAITING, JobState.PAUSED, JobState.RUNNING) and run.status != Status.COMPLETED:
