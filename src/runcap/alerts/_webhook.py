@@ -14,6 +14,11 @@ from runcap.store import POSTS_PER_HOUR, AlertRow
 
 TIMEOUT_SECONDS = 10
 _SLACK_CHARS = 2_900
+_DISCORD_CHARS = 1_900
+_DISCORD_NO_PREVIEWS = 4
+# These match a URL's host and path. Discord's address that ends in /slack takes Slack's format.
+_DISCORD = re.compile(r"([\w-]+\.)?discord(app)?\.com/api(/v\d+)?/webhooks/[^/]+/[^/]+/?")
+_TEAMS = re.compile(r"[\w.-]+\.(webhook\.office\.com|logic\.azure\.(com|us)|api\.powerplatform\.com)/.*")
 _RETRIED_STATUSES = (408, 425, 429)
 _BROADCAST = re.compile(r"@(?=all|channel|everyone|here)", re.IGNORECASE)
 
@@ -49,6 +54,30 @@ def wording(alert: AlertRow) -> str:
     return text
 
 
+def _body_for(url: str, alert: AlertRow) -> dict[str, Any]:
+    text, place = f"runcap {alert.kind}: {wording(alert)}", host_of(url) + urlsplit(url).path
+    if _DISCORD.fullmatch(place):
+        return _for_discord(text)
+    body = fields_of(alert) | _for_slack(text)
+    # Workflows that have nothing to do with Teams share its hosts, and may read the other fields.
+    return body | _for_teams(text) if _TEAMS.fullmatch(place) else body
+
+
+def _for_discord(text: str) -> dict[str, Any]:
+    """Inside a block of code nothing is formatted or linked. Only a backtick could end the block."""
+    # Discord's limit is 2,000 characters. Counting them as UTF-16 does is the safe reading of that.
+    cut = text.replace("`", "'").encode("utf-16-le")[: 2 * _DISCORD_CHARS].decode("utf-16-le", "ignore")
+    return {"content": f"```\n{cut}\n```", "allowed_mentions": {"parse": []}, "flags": _DISCORD_NO_PREVIEWS}
+
+
+def _for_teams(text: str) -> dict[str, Any]:
+    """An Adaptive Card. A text run, unlike a text block, is not read as Markdown."""
+    block = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": text}]}
+    card = {"type": "AdaptiveCard", "version": "1.2", "body": [block]}
+    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
+    return {"type": "message", "attachments": [attachment]}
+
+
 def _for_slack(text: str) -> dict[str, Any]:
     """Escaping rules out mentions and links. A plain block also rules out formatting and bare URLs."""
     # Slack's imitators notify a whole channel on the bare word.
@@ -66,7 +95,7 @@ def post(url: str, alert: AlertRow) -> Failure | None:
 
     # httpx2 logs the whole URL of each request.
     logging.getLogger("httpx2").addFilter(_is_not_ours)
-    body = fields_of(alert) | _for_slack(f"runcap {alert.kind}: {wording(alert)}")
+    body = _body_for(url, alert)
     token = _posting.set(True)
     try:
         # As a stream, so that the reply's body is never read.
