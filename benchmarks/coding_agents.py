@@ -1,6 +1,6 @@
-"""Run the real Claude Code, the real Codex and a Node.js program under `runcap exec`, on the fake provider.
+"""Run real coding agents and Node.js programs under `runcap exec`, on the fake provider.
 
-    python benchmarks/coding_agents.py [--packages FOLDER] [--show] [NAME ...]
+    python benchmarks/coding_agents.py [--packages FOLDER] [--show] [--wait-seconds N] [NAME ...]
 
 It needs Node.js and npm, and installs the makers' packages into FOLDER (by default a scratch one) unless
 they are there. Every program gets an empty home, dummy keys, loopback base URLs and an HTTPS proxy that
@@ -9,40 +9,32 @@ leads nowhere, with telemetry and updates off. The exit status is 1 if a check f
 
 import argparse
 import itertools
-import json
-import os
-import re
-import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from runcap.testing import FakeProvider, Fault, Reply, ToolCall
+from agent_harness import GEMINI_QUIET, Check, Home, Outcome, Terminal, new_home, wait_until
+
+from runcap.testing import Fault, Reply, ToolCall
 
 PACKAGES = [
+    "@ai-sdk/anthropic@3.0.146",
+    "@ai-sdk/openai@3.0.141",
     "@anthropic-ai/claude-code@2.1.358",
     "@anthropic-ai/sdk@1.25.0",
+    "@google/gemini-cli@0.72.0",
     "@openai/codex@0.177.3",
+    "ai@6.0.347",
     "openai@6.49.0",
+    "opencode-ai@1.19.5",
 ]
-QUIET = {
-    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    "DISABLE_TELEMETRY": "1",
-    "DISABLE_ERROR_REPORTING": "1",
-    "DISABLE_AUTOUPDATER": "1",
-}
-CODEX_QUIET = """
-check_for_update_on_startup = false
-analytics.enabled = false
-feedback.enabled = false
-features.plugins = false
-features.apps = false
-"""
+AIDER = "aider-chat==0.86.2"
 CODEX_OWN_PROVIDER = """
 model_provider = "mine"
 model_providers.mine = {name = "Mine", base_url = "%s/v1", env_key = "OPENAI_API_KEY", wire_api = "responses"}
@@ -59,74 +51,50 @@ const anthropic = new Anthropic(), openai = new OpenAI();
   }
 })();
 """
+VERCEL = """
+const {generateText, streamText} = require("ai");
+const {anthropic} = require("@ai-sdk/anthropic"), {openai} = require("@ai-sdk/openai");
+(async () => {
+  console.log(await streamText({model: anthropic("claude-opus-5-5"), prompt: "Hi"}).text);
+  console.log((await generateText({model: openai("gpt-6.1-sol"), prompt: "Hi"})).text);
+})();
+"""
 MOST_REFUSALS = 2
 """More requests than these after a stop would be a retry storm."""
+DONE = "All done."
 
 
-@dataclass
-class Program:
-    name: str
+class Agent(NamedTuple):
     command: list[str]
+    session: list[str]
+    """The command for its interactive mode."""
     call: Callable[[str], ToolCall]
     """A call of its own tool that prints this text."""
-    own_provider: bool = False
+    config: str = ""
 
 
-@dataclass
-class Outcome:
-    code: int
-    shown: str
-    """What the program itself printed, without runcap's summary."""
-    summary: str
-    fake: FakeProvider
-    logged: Decimal
-    refused: int
+def echo(text: str) -> ToolCall:
+    return ToolCall("Bash", {"command": f"echo {text}"})
 
 
-def programs(packages: Path) -> Iterator[Program]:
-    tools = packages / "node_modules" / ".bin"
-    claude = [str(tools / "claude"), "-p", "Say hi", "--allowedTools", "Bash(echo:*)"]
-    yield Program("claude", claude, lambda text: ToolCall("Bash", {"command": f"echo {text}"}))
-    codex = [str(tools / "codex"), "exec", "--skip-git-repo-check", "Say hi"]
-    yield Program("codex", codex, lambda text: ToolCall("exec", f'text("{text}")'))
-    codex = [*codex[:-1], "-c", "model_reasoning_effort=low", "Say hi"]
-    yield Program("codex-own-provider", codex, lambda text: ToolCall("exec", f'text("{text}")'), True)
+ALLOWED = ["--permission-mode", "default", "--allowedTools", "Bash(echo:*)", "Bash(cat:*)", "WebSearch"]
+CLAUDE = Agent(["claude", "-p", "Say hi", *ALLOWED], ["claude", *ALLOWED], echo)
+CODEX = Agent(
+    ["codex", "exec", "--skip-git-repo-check", "Say hi"],
+    ["codex"],
+    lambda text: ToolCall("exec", f'text("{text}")'),
+)
+OWN_CODEX = CODEX._replace(
+    command=[*CODEX.command[:-1], "-c", "model_reasoning_effort=low", "Say hi"], config=CODEX_OWN_PROVIDER
+)
 
 
-def run(program: Program, packages: Path, script: Any, *limits: str) -> Outcome:
-    with (
-        FakeProvider(script) as fake,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
-        socket.socket() as nowhere,
-    ):
-        nowhere.bind(("127.0.0.1", 0))
-        Path(home, ".codex").mkdir()
-        own = CODEX_OWN_PROVIDER % fake.url if program.own_provider else ""
-        Path(home, ".codex", "config.toml").write_text(CODEX_QUIET + own)
-        environment = {
-            **QUIET,
-            **fake.env,
-            "PATH": os.environ["PATH"],
-            "HOME": home,
-            "NODE_PATH": str(packages / "node_modules"),
-            "RUNCAP_STORE": f"{home}/runcap.db",
-            "CODEX_API_KEY": fake.env["OPENAI_API_KEY"],
-            "HTTPS_PROXY": f"http://127.0.0.1:{nowhere.getsockname()[1]}",
-        }
-        options: Any = {"env": environment, "cwd": home, "text": True, "timeout": 600}
-        runcap = [sys.executable, "-m", "runcap"]
-        done = subprocess.run(
-            [*runcap, "exec", *limits, "--", *program.command],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            **options,
-        )
-        log = subprocess.check_output([*runcap, "log", "--json"], **options)
-    logged = sum((json.loads(line, parse_float=Decimal)["usd"] for line in log.splitlines()), Decimal(0))
-    own_lines, mark, rest = f"\n{done.stderr}".partition("\nruncap: ")
-    refused = re.search(r"(\d+) refused", rest)
-    shown = done.stdout + own_lines
-    return Outcome(done.returncode, shown, mark + rest, fake, logged, int(refused[1]) if refused else 0)
+def run(agent: Agent, packages: Path, script: Any, flags: str, **options: Any) -> Outcome:
+    with new_home(packages, script, **options) as home:
+        if agent.config:
+            config = home.path / ".codex/config.toml"
+            config.write_text(config.read_text() + agent.config % home.fake.url)
+        return home.run(flags, agent.command)
 
 
 def stopped(outcome: Outcome, why: str) -> dict[str, bool]:
@@ -139,45 +107,196 @@ def stopped(outcome: Outcome, why: str) -> dict[str, bool]:
     }
 
 
-def check_agent(program: Program, packages: Path) -> Iterator[tuple[str, Outcome, dict[str, bool]]]:
-    def task(request: Any) -> Reply:
-        if request.tool_results or not request.tools:
-            return Reply("All done.", thinking="Enough.")
-        return Reply("Looking.", thinking="Let me see.", tool_calls=[program.call("hello-there")])
+def finished(outcome: Outcome) -> dict[str, bool]:
+    return {
+        "exit code 0": outcome.code == 0,
+        "the answer is shown": DONE.replace(" ", "") in outcome.shown.replace(" ", ""),
+        "the log covers the bill": 0 < outcome.fake.bill <= outcome.logged,
+    }
 
-    done = run(program, packages, task, "--usd", "5")
+
+def work(agent: Agent, steps: float, **reply: Any) -> Callable[[Any], Reply]:
+    """A model that makes this many different calls, and then answers."""
+
+    def script(request: Any) -> Reply:
+        step = len(request.tool_results)
+        if step >= steps or not request.tools:
+            return Reply(DONE)
+        return Reply(tool_calls=[agent.call(" ".join(f"w{step}x{index}" for index in range(100)))], **reply)
+
+    return script
+
+
+def check_limits(agent: Agent, packages: Path) -> Iterator[Check]:
+    done = run(agent, packages, work(agent, 1, thinking="Let me see."), "--usd 5 --hide-keys")
     results = [result.text for request in done.fake.requests for result in request.tool_results]
     marks = {
-        "exit code 0": done.code == 0,
-        "its tool ran": any("hello-there" in text for text in results),
-        "the answer is shown": "All done." in done.shown,
-        "the log covers the bill": 0 < done.fake.bill <= done.logged <= done.fake.bill * Decimal("1.1"),
+        "its tool ran": any("w0x99" in text for text in results),
+        "the log is close to the bill": done.logged <= done.fake.bill * Decimal("1.1"),
     }
-    yield "short task", done, marks
+    yield "short task", done, finished(done) | marks
 
-    pages = itertools.count()
-
-    def runaway(request: Any) -> Reply:
-        page = next(pages)
-        words = " ".join(f"w{page}x{index}" for index in range(100))
-        return Reply(tool_calls=[program.call(words)], output_tokens=2_000)
-
-    done = run(program, packages, runaway, "--usd", "1")
+    done = run(agent, packages, work(agent, float("inf"), output_tokens=2_000), "--usd 1")
     yield "runaway", done, stopped(done, "limit of $1.00")
 
-    done = run(program, packages, lambda _: program.call("same"), "--usd", "1")
+    done = run(agent, packages, lambda _: agent.call("same"), "--usd 1")
     yield "stuck on one call", done, stopped(done, "Stopped as a loop")
 
-    done = run(program, packages, Reply("A long essay.", output_tokens=100_000), "--usd", "1")
+    done = run(agent, packages, Reply("A long essay.", output_tokens=100_000), "--usd 1")
     yield "reply cut short", done, stopped(done, "cut a reply short")
 
-    done = run(program, packages, Fault.endless("and so on, ", pace=0.001), "--usd", "1")
+    done = run(agent, packages, Fault.endless("and so on, ", pace=0.001), "--usd 1")
     yield "babbling stream", done, stopped(done, "Stopped as a loop")
 
 
-def check_node(packages: Path) -> Iterator[tuple[str, Outcome, dict[str, bool]]]:
-    program = Program("node", ["node", "-e", NODE_LOOP], lambda _: ToolCall("", {}))
-    done = run(program, packages, Reply("A summary.", output_tokens=500), "--usd", "1")
+def check_wait(agent: Agent, packages: Path, seconds: float) -> Iterator[Check]:
+    with new_home(packages, work(agent, 12, output_tokens=6_000)) as home:
+        process = home.begin("--usd 1 --wait", agent.command)
+        home.wait_for_pause(process)
+        bill = home.fake.bill
+        time.sleep(seconds)
+        marks = {"it waits within the cap": process.poll() is None and bill == home.fake.bill <= 1}
+        home.raise_to(10)
+        done = home.finish(process)
+    yield f"waits {seconds:g} s", done, finished(done) | marks | {"nothing was refused": not done.refused}
+
+
+def check_terminal(agent: Agent, packages: Path) -> Iterator[Check]:
+    with new_home(packages, work(agent, 12, output_tokens=6_000)) as home:
+        home.write(
+            ".claude/settings.json", {"statusLine": {"type": "command", "command": "echo my-own-line"}}
+        )
+        terminal, marks = Terminal(home, "--usd 1", agent.session), {}
+        if agent is CLAUDE:
+            marks["both status lines"] = terminal.shows("$0.00 of $1.00") and terminal.shows("my-own-line")
+        else:
+            marks["it starts"] = terminal.shows("gpt-")
+            terminal.watch(3)
+        terminal.say("Do the work")
+        marks["it is told how to go on"] = terminal.shows("Paused.") and terminal.shows("runcap raise")
+        terminal.watch(10)
+        marks["it stays open within the cap"] = terminal.process.poll() is None and home.fake.bill <= 1
+        home.raise_to(10)
+        terminal.say("Go on")
+        terminal.shows(DONE)
+        done = terminal.leave()
+    yield "raised in a terminal", done, finished(done) | marks
+
+
+def check_faults(packages: Path) -> Iterator[Check]:
+    def after(*faults: Fault) -> Callable[[Any], Reply | Fault]:
+        script, left = work(CLAUDE, 3), list(faults)
+        return lambda request: left.pop(0) if left and request.tool_results else script(request)
+
+    host = {"tokens_per_second": 100, "close_lag": 0.5}
+    text = Reply("word " * 200)
+    for name, faults in {
+        "two drops": [Fault.cut(text, at=0.3), Fault.drop()],
+        "six 500s": [Fault.status(500)] * 6,
+    }.items():
+        done = run(CLAUDE._replace(call=echo), packages, after(*faults), "--usd 2", close_lag=0.5)
+        yield name, done, finished(done)
+
+    slow = Reply(" ".join(f"word{index}" for index in range(5000)))
+    with new_home(
+        packages,
+        lambda request: DONE if "Stop" in request.last_user_text or not request.tools else slow,
+        **host,
+    ) as home:
+        terminal = Terminal(home, "--usd 2", CLAUDE.session)
+        terminal.shows("$0.00 of $2.00")
+        terminal.say("Write at length")
+        wait_until(lambda: (terminal.watch(0.2), any(one.tools for one in home.fake.requests))[1])
+        terminal.watch(2)
+        terminal.press("\x1b")
+        terminal.watch(2)
+        terminal.say("Stop there")
+        terminal.shows(DONE)
+        done = terminal.leave()
+    marks = {"it was closed": any(one.abandoned for one in done.fake.requests)}
+    yield "Esc", done, finished(done) | marks | {"little is overcharged": done.logged - done.fake.bill < 0.15}
+
+
+def check_cached_session(packages: Path) -> Iterator[Check]:
+    """The prompt grows to 114k tokens, by reading files. Then the session goes on in small steps."""
+    steps = itertools.count()
+
+    def script(request: Any) -> Reply:
+        step = next(steps)
+        if "Pause" in request.last_user_text and request.size > 114_000 * 4:
+            return Reply(DONE)
+        if request.size < 114_000 * 4:
+            return Reply(tool_calls=[ToolCall("Bash", {"command": f"cat page{step}"})], output_tokens=400)
+        return Reply(tool_calls=[echo(f"step{step}x{step**7}")], output_tokens=400)
+
+    for flags, share in (("--usd 2", "0.65"), ("--usd 2 --overdraft 1", "0.95")):
+        for is_resumed in (False, True):
+            steps = itertools.count()
+            with new_home(packages, script) as home:
+                for page in range(60):
+                    home.write(f"work/page{page}", "\n".join(f"p{page}w{n} of the page" for n in range(700)))
+                if is_resumed:
+                    home.run("--usd 50 --key earlier", ["claude", "-p", "Pause soon", *ALLOWED])
+                earlier = home.fake.bill
+                done = home.run(flags, [*CLAUDE.command, *(["--continue"] if is_resumed else [])])
+            spent = done.fake.bill - earlier
+            marks = {
+                "it reached 114k tokens": max(one.input_tokens for one in done.fake.requests) >= 114_000,
+                f"it used {share} of the cap, not {spent / 2:.2f}": spent >= 2 * Decimal(share),
+                "within the cap": spent <= (3 if "overdraft" in flags else 2),
+            }
+            yield (
+                f"{flags[6:].replace(' --overdraft ', '+')}{' resumed' * is_resumed}: {spent / 2:.0%}",
+                done,
+                marks,
+            )
+
+
+def check_siblings(packages: Path) -> Iterator[Check]:
+    def script(request: Any) -> Reply:
+        step = len(request.tool_results)
+        if name := request.headers.get("x-claude-code-agent-id"):
+            return (
+                Reply(tool_calls=[echo(f"{name}-{step}")], delay=2) if step < 2 else Reply("Found.", delay=2)
+            )
+        tasks = [
+            {"description": f"Part {n}", "prompt": f"Do part {n}", "run_in_background": False}
+            for n in range(4)
+        ]
+        return Reply(DONE) if step else Reply(tool_calls=[ToolCall("Agent", task) for task in tasks])
+
+    def seconds(outcome: Outcome) -> float:
+        times = [one.time for one in outcome.fake.requests if "x-claude-code-agent-id" in one.headers]
+        return max(times) + 2 - min(times) if len(times) == 12 else float("nan")
+
+    free, done = (run(CLAUDE, packages, script, f"--usd {usd}") for usd in (100, 2))
+    ratio = seconds(done) / seconds(free)
+    yield f"siblings: {ratio:.2f} times", done, finished(done) | {"within 1.5 times": ratio <= 1.5}
+
+
+def check_search(packages: Path) -> Iterator[Check]:
+    def script(request: Any) -> Reply:
+        if limits := [tool["max_uses"] for tool in request.body.get("tools", ()) if "max_uses" in tool]:
+            usage = {"server_tool_use": {"web_search_requests": limits[0]}}
+            return Reply("Found it.", input_tokens=12_000 * limits[0], usage=usage)
+        return (
+            Reply(DONE)
+            if request.tool_results
+            else Reply(tool_calls=[ToolCall("WebSearch", {"query": "news"})])
+        )
+
+    for usd in ("0.25", "0.5"):
+        done = run(CLAUDE, packages, script, f"--usd {usd}")
+        yield (
+            f"search under ${usd}",
+            done,
+            finished(done) | {"within the cap": done.fake.bill <= Decimal(usd)},
+        )
+
+
+def check_node(packages: Path) -> Iterator[Check]:
+    with new_home(packages, Reply("A summary.", output_tokens=500)) as home:
+        done = home.run("--usd 1", ["node", "-e", NODE_LOOP])
     marks = {
         "at least $0.85": done.fake.bill >= Decimal("0.85"),
         "the log agrees": done.logged == done.fake.bill,
@@ -185,35 +304,89 @@ def check_node(packages: Path) -> Iterator[tuple[str, Outcome, dict[str, bool]]]
     yield "endless loop", done, stopped(done, "limit of $1.00") | marks
 
 
+def own_address(home: Home) -> None:
+    """Each agent's own settings name the provider, as they do for a user behind a proxy."""
+    url = f"{home.fake.url}/v1"
+    home.write("work/opencode.json", {"provider": {"anthropic": {"options": {"baseURL": url}}}})
+    home.write(
+        "work/.env", f"OPENAI_API_BASE={url}\nOPENAI_BASE_URL={url}\nGOOGLE_GEMINI_BASE_URL={home.fake.url}\n"
+    )
+    home.write(
+        ".gemini/settings.json", GEMINI_QUIET | {"security": {"auth": {"selectedType": "gemini-api-key"}}}
+    )
+
+
+def check_capped(command: list[str], packages: Path) -> Iterator[Check]:
+    with new_home(packages, DONE) as home:
+        done = home.run("--usd 5 --hide-keys", command)
+    yield "no set-up", done, finished(done)
+
+    with new_home(packages, DONE) as home:
+        own_address(home)
+        process = home.begin("--usd 0 --wait", ["sh", "-c", '"$@"', "sh", *command])
+        home.wait_for_pause(process)
+        time.sleep(3)
+        marks = {"it waits with nothing billed": process.poll() is None and not home.fake.bill}
+        home.raise_to(5)
+        done = home.finish(process)
+    yield "own address, script", done, finished(done) | marks
+
+
+def all_checks(packages: Path, wait_seconds: float) -> dict[str, Callable[[], Iterator[Check]]]:
+    aider = "aider --model openai/gpt-6.1-sol --no-git --yes-always --no-show-model-warnings --message Hi"
+    capped = {
+        "codex-script": CODEX.command,
+        "opencode": ["opencode", "run", "-m", "anthropic/claude-opus-5-5", "Say hi"],
+        "aider": aider.split(),
+        "gemini": ["gemini", "-m", "gemini-3.8-flash", "-p", "Say hi"],
+        "vercel": ["node", "-e", VERCEL],
+    }
+    checks: dict[str, Any] = {"node": check_node, "codex-own-provider": partial(check_limits, OWN_CODEX)}
+    for name, agent in (("claude", CLAUDE), ("codex", CODEX)):
+        checks[name] = partial(check_limits, agent)
+        checks[f"{name}-wait"] = partial(check_wait, agent, seconds=wait_seconds)
+        checks[f"{name}-terminal"] = partial(check_terminal, agent)
+    checks |= {"claude-faults": check_faults, "claude-cached": check_cached_session}
+    checks |= {"claude-siblings": check_siblings, "claude-search": check_search}
+    checks |= {name: partial(check_capped, command) for name, command in capped.items()}
+    return {name: partial(checks[name], packages) for name in sorted(checks)}
+
+
+def install(packages: Path, names: list[str]) -> None:
+    if not (packages / "node_modules").exists():
+        npm = ["npm", "install", "--no-audit", "--no-fund", "--prefix", str(packages)]
+        subprocess.run([*npm, *PACKAGES], check=True)
+    if "aider" in names and not (packages / "aider").exists():
+        subprocess.run([sys.executable, "-m", "venv", packages / "aider"], check=True)
+        subprocess.run([packages / "aider/bin/pip", "install", "--quiet", AIDER], check=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", help="node, claude, codex or codex-own-provider; by default all")
-    parser.add_argument("--packages", type=Path, help="where to keep the npm packages")
+    parser.add_argument("names", nargs="*", help=f"by default all of: {' '.join(all_checks(Path(), 0))}")
+    parser.add_argument("--packages", type=Path, help="where to keep the makers' packages")
     parser.add_argument("--show", action="store_true", help="print what each program showed")
+    parser.add_argument("--wait-seconds", type=float, default=20, help="how long the -wait checks are paused")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         packages = (arguments.packages or Path(scratch)).absolute()
-        checks = {"node": check_node(packages)} | {
-            p.name: check_agent(p, packages) for p in programs(packages)
-        }
+        checks = all_checks(packages, arguments.wait_seconds)
         if unknown := set(arguments.names) - set(checks):
-            parser.error(f"no such program: {', '.join(unknown)}")
-        if not (packages / "node_modules").exists():
-            install = ["npm", "install", "--no-audit", "--no-fund", "--prefix", str(packages), *PACKAGES]
-            subprocess.run(install, check=True)
+            parser.error(f"no such check: {', '.join(unknown)}")
+        install(packages, names := arguments.names or list(checks))
         failed = False
-        print(f"{'program':19} {'scenario':18} exit calls refused    bill  logged")
-        for name in arguments.names or checks:
-            for scenario, done, marks in checks[name]:
+        print(f"{'check':19} {'scenario':22} exit calls refused    bill  logged")
+        for name in names:
+            for scenario, done, marks in checks[name]():
                 missed = [mark for mark, is_met in marks.items() if not is_met]
                 calls = sum(request.api is not None for request in done.fake.requests)
                 print(
-                    f"{name:19} {scenario:18} {done.code:4} {calls:5} {done.refused:7} {done.fake.bill:7.4f}"
+                    f"{name:19} {scenario:22} {done.code:4} {calls:5} {done.refused:7} {done.fake.bill:7.4f}"
                     f" {done.logged:7.4f}  {'MISSED: ' + ', '.join(missed) if missed else 'ok'}",
                     flush=True,
                 )
                 if missed or arguments.show:
-                    print(f"{done.shown[-1200:]}\n{done.summary}", flush=True)
+                    print(f"{done.shown[-1200:]}\n{done.summary[-1200:]}", flush=True)
                 failed |= bool(missed)
     return int(failed)
 

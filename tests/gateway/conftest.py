@@ -1,5 +1,6 @@
 import http.server
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import anthropic
 import httpx2
 import openai
 import pytest
+from children import CALL
 
 from runcap.store import open_store
 
@@ -128,3 +130,23 @@ def plain_server():
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a stand-in for a coding agent in PATH, which has no real one, and gives it an empty home."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", f"{folder}:{os.defpath}")
+    for name in list(os.environ):
+        if name.startswith(("CLAUDE", "CODEX", "OPENCODE", "AIDER")):
+            monkeypatch.delenv(name)
+
+    def install(name, code):
+        (folder / name).write_text(f"#!{sys.executable}\n{CALL}\n{code}")
+        (folder / name).chmod(0o700)
+        return folder / name
+
+    return install

@@ -2,8 +2,8 @@
 
 import json
 import os
+import re
 import signal
-import subprocess
 import sys
 import textwrap
 from decimal import Decimal
@@ -11,33 +11,11 @@ from decimal import Decimal
 import httpx2
 import psutil
 import pytest
+from children import RUNCAP, begin, program
 from support import cli, json_lines, wait_until
 
 import runcap
-from runcap.gateway._wiring import Enclosing, Wiring
 from runcap.testing import Reply
-
-RUNCAP = [sys.executable, "-m", "runcap"]
-CALL = """
-import json, os, sys, time, urllib.error, urllib.request
-
-def call(model="gpt-6.1-sol", base=os.environ["OPENAI_BASE_URL"]):
-    body = json.dumps({"model": model, "input": "Hi"}).encode()
-    try:
-        return urllib.request.urlopen(base + "/responses", body).status
-    except urllib.error.HTTPError as error:
-        return error.code
-"""
-
-
-def program(code):
-    """It has `call`, which is quicker to load than an SDK."""
-    return [sys.executable, "-u", "-c", CALL + textwrap.dedent(code)]
-
-
-def begin(*arguments):
-    command = [*RUNCAP, "exec", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def is_gone(pid):
@@ -162,7 +140,7 @@ def test_the_private_gateway_serves_only_those_who_were_told_its_address(provide
     url = httpx2.URL(process.stdout.readline().strip())
     try:
         assert httpx2.get(f"{url}/models").is_success
-        guessed = httpx2.get(url.join("/openai/v1/models"))
+        guessed = httpx2.get(url.join("/1/v1/models"))
         assert guessed.status_code == 404
         assert url.path.split("/")[1] not in guessed.text
     finally:
@@ -215,57 +193,53 @@ def test_a_child_that_uses_guard_is_told_that_it_counts_twice(provider, ledger):
     assert ledger.usd() == 2 * provider.bill > 0
 
 
-MINE = 'model_provider = "mine"\n[model_providers.mine]\nbase_url = "http://127.0.0.1:9/mine"'
+def test_the_summary_is_the_runs_object_with_the_childs_exit_code(provider, tmp_path):
+    child = program("os.chdir('/'); call(); call(); sys.exit(7)")
+    assert cli("exec", "--steps", 1, "--summary", "out.json", "--", *child).returncode == 3
+    [listed] = json_lines(cli("runs", "--json").stdout)
+    assert json.loads((tmp_path / "out.json").read_text()) == listed | {"exit_code": 7}
+    refused = cli("exec", "--summary", "no/folder.json", "--", "touch", "ran")
+    assert (refused.returncode, (tmp_path / "ran").exists()) == (2, False)
 
 
-@pytest.mark.parametrize(
-    ("command", "files", "setting", "upstream"),
-    [
-        (["codex", "exec", "Hi"], {}, "openai_base_url", "/v1"),
-        (["npx", "-y", "@openai/codex@latest"], {}, "openai_base_url", "/v1"),
-        (["/bin/codex"], {"config.toml": MINE}, "model_providers.mine.base_url", "/mine"),
-        (["codex", "-p", "work"], {"work.config.toml": MINE}, "model_providers.mine.base_url", "/mine"),
-        (["codex", "--config=model_provider=openai"], {"config.toml": MINE}, "openai_base_url", "/v1"),
-        (["codex", "exec", "-c", "openai_base_url=http://127.0.0.1:9/x", "Hi"], {}, "openai_base_url", "/x"),
-    ],
-)
-def test_codex_is_given_settings_for_the_provider_in_force(
-    tmp_path, monkeypatch, command, files, setting, upstream
-):
-    monkeypatch.setenv("CODEX_HOME", str(tmp_path))
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    wiring = Wiring(command, 1, Enclosing(None, {}))
-    last = [word for word in wiring.command if word.startswith(f"{setting}=")][-1]
-    route = json.loads(last.partition("=")[2]).removeprefix("http://127.0.0.1:1")
-    assert wiring.routes[route].base == f"http://127.0.0.1:9{upstream}"
-    assert [word for word in wiring.command if word in command and word != "-c"] == [
-        word for word in command if word != "-c"
-    ]
+def test_a_client_that_leaves_the_version_out_of_its_path_is_metered(provider, ledger):
+    code = """
+        body = {"model": "claude-opus-5-5", "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+        headers = {"anthropic-version": "2023-06-01", "x-api-key": "k"}
+        url = os.environ["ANTHROPIC_BASE_URL"] + "/messages"
+        urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
+    """
+    assert cli("exec", "--usd", 1, "--", *program(code)).returncode == 0
+    assert ledger.usd() == provider.bill > 0
 
 
-def test_codex_keeps_the_default_that_its_sign_in_implies(tmp_path, monkeypatch):
-    """Only the table of routes is built: nothing is served or sent."""
-
-    def hosts():
-        routes = Wiring(["codex"], 1, Enclosing(None, {})).routes
-        upstream = next(routes[route] for route in routes if route.endswith("/codex"))
-        return [upstream.chosen_by(headers).host for headers in ({}, {"chatgpt-account-id": "a"})]
-
-    monkeypatch.setenv("CODEX_HOME", str(tmp_path))
-    assert hosts() == ["127.0.0.1", "127.0.0.1"]
-    monkeypatch.delenv("OPENAI_BASE_URL")
-    assert hosts() == ["api.openai.com", "chatgpt.com"]
+def test_a_signed_request_is_refused_unless_a_setting_lets_it_go_around(provider, configure):
+    code = """
+        import boto3
+        messages = [{"role": "user", "content": [{"text": "Hi"}]}]
+        boto3.client("bedrock-runtime").converse(modelId="amazon.nova-pro-v1:0", messages=messages)
+    """
+    done = cli("exec", "--usd", 1, "--", *program(code))
+    assert (done.returncode, provider.bill) == (3, 0)
+    configure(f"[gate]\n{re.search(r'allow_unmetered = .*?]', done.stderr)[0]}")
+    assert cli("exec", "--usd", 1, "--", *program(code)).returncode == 0
 
 
-def test_a_program_that_only_mentions_codex_is_left_alone():
-    assert Wiring(["echo", "codex"], 1, Enclosing(None, {})).command == ["echo", "codex"]
-
-
-@pytest.mark.parametrize("name", ["ANTHROPIC_BASE_URL", "CLAUDE_CODE_USE_BEDROCK"])
-def test_claude_code_is_not_started_with_settings_that_lead_around_the_cap(tmp_path, monkeypatch, name):
-    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
-    assert Wiring(["claude"], 1, Enclosing(None, {})).command == ["claude"]
-    (tmp_path / "settings.json").write_text(json.dumps({"env": {name: "1"}}))
-    with pytest.raises(runcap.UsageError, match=name):
-        Wiring(["claude"], 1, Enclosing(None, {}))
+def test_hidden_keys_work_only_at_the_gateway_and_only_for_their_own_provider(plain_server, monkeypatch):
+    keys = {"OPENAI_API_KEY": "sk-real-openai-key-123", "ANTHROPIC_API_KEY": "sk-real-anthropic-key"}
+    others = {"COPY": "Bearer sk-real-openai-key-123", "OPENAI_BASE_URL": plain_server.url}
+    for name, value in (keys | others).items():
+        monkeypatch.setenv(name, value)
+    code = """
+        print(dict(os.environ))
+        for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+            headers = {"authorization": "Bearer " + os.environ[name], "user-agent": os.environ[name]}
+            url = os.environ["OPENAI_BASE_URL"] + "/models"
+            urllib.request.urlopen(urllib.request.Request(url, None, headers))
+    """
+    inner = [*RUNCAP, "exec", "--", *program(code)]
+    done = cli("exec", "--usd", 1, "--hide-keys", "--", *inner)
+    assert "sk-real" not in done.stdout + done.stderr
+    own, other = (headers for _, headers, _ in plain_server.seen)
+    assert own["authorization"] == "Bearer sk-real-openai-key-123"
+    assert "sk-real" not in own["user-agent"] + str(other)

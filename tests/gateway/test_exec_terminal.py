@@ -11,7 +11,11 @@ import time
 from pathlib import Path
 
 import pytest
+from support import cli
 
+from runcap.testing import Reply
+
+GRACE_SECONDS = 5
 EXEC = f"{sys.executable} -m runcap exec"
 CHILD = """
 import os, signal, sys
@@ -116,3 +120,34 @@ def test_the_terminal_is_restored_after_a_raw_child_is_ended(terminal):
     terminal.type(f"{EXEC} --seconds 0.5 -- sh -c 'stty raw -echo; sleep 600'; echo code=$?\n")
     assert "seconds was reached" in terminal.expect("code=3")
     assert termios.tcgetattr(terminal.fd) == modes
+
+
+AGENT = """
+print("ready", flush=True)
+for line in sys.stdin:
+    print("status", call(), flush=True)
+"""
+
+
+@pytest.mark.parametrize("command", ["claude", "sh -c 'claude; true'"])
+def test_an_interactive_agent_is_warned_stays_open_at_its_limit_and_goes_on_after_a_raise(
+    provider, install, terminal, command
+):
+    provider.script = Reply("Text.", output_tokens=1000)
+    install("claude", AGENT)
+    terminal.type(f"PATH={os.environ['PATH']} {EXEC} --usd 0.012 -- {command}\n")
+    terminal.expect("ready")
+    terminal.type("go\n")
+    terminal.expect("80%")
+    terminal.type("go\n")
+    terminal.expect("Paused")
+    advice = terminal.expect(" --usd N").split("runcap ")[-1]
+    time.sleep(GRACE_SECONDS + 1)  # Any other program would have been ended by now.
+    assert cli(*advice.split(), "--usd", 1).returncode == 0
+    terminal.expect("Calls go on")
+    terminal.type("go\n")
+    terminal.expect("status 200")
+    terminal.type("\x04")
+    terminal.expect("prompt> ")
+    terminal.type("echo code=$?\n")
+    terminal.expect("code=0")

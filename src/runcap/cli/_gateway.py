@@ -3,21 +3,26 @@
 import logging
 import os
 import signal
+import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from runcap._budget import only
+from runcap._errors import UsageError
 from runcap._money import dollars
 from runcap._status import Basis
 from runcap._text import counted
-from runcap.cli._options import Key, Labels, Seconds, Steps, Tokens, Usd, labels_of, limits_of
-from runcap.cli._output import EXIT_GUARD, say
+from runcap.cli._options import Key, Labels, Overdraft, Seconds, Steps, Tokens, Usd, labels_of, limits_of
+from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, json_line, say
 
 if TYPE_CHECKING:
+    from runcap._errors import Stopped
     from runcap.gateway import Summary
+    from runcap.store import RunRow
 
 DEFAULT_PORT = 8484
 _EXIT_CANNOT_RUN, _EXIT_NOT_FOUND, _EXIT_SIGNAL = 126, 127, 128
@@ -38,6 +43,16 @@ def exec_(
     key: Key = None,
     loops: Loops = "progress",
     watch: Watch = False,
+    overdraft: Overdraft = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="At a limit, wait for `runcap raise` instead of ending.")
+    ] = False,
+    hide_keys: Annotated[
+        bool, typer.Option("--hide-keys", help="Give it stand-ins for your API keys, which work only here.")
+    ] = False,
+    summary_file: Annotated[
+        str | None, typer.Option("--summary", metavar="FILE", help="Write how the run ended there, as JSON.")
+    ] = None,
 ) -> None:
     """Run any program under a cap, as in: runcap exec --usd 5 -- claude
 
@@ -47,17 +62,19 @@ def exec_(
     from runcap.gateway import execute
     from runcap.runs import Plan
 
-    budget = only(**limits_of(usd, steps, tokens, seconds))
+    budget = only(**limits_of(usd, steps, tokens, seconds, overdraft))
     plan = Plan("exec", budget, key=key, labels=labels_of(label), watch=watch)
     if budget == only() and not (watch or key or load_settings().limits):
         say("runcap: No limit is set, so spend is only recorded. To cap it, add --usd 5.")
     logging.getLogger("runcap.alerts").addFilter(_is_news)
-    summary = execute(command, plan, loops)
+    if summary_file is not None:
+        _check_writable(summary_file)
+    summary = execute(command, plan, loops, wait=wait, hide_keys=hide_keys)
+    if summary_file is not None:
+        _write_summary(summary_file, summary)
     if summary.failure:
         say(f"runcap: Cannot run {command[0]!r}: {summary.failure.strerror}.")
-        raise typer.Exit(
-            _EXIT_NOT_FOUND if isinstance(summary.failure, FileNotFoundError) else _EXIT_CANNOT_RUN
-        )
+        raise typer.Exit(_childs_code(summary) or EXIT_FAILED)
     for line in _summary_lines(summary):
         say(f"runcap: {line}")
     raise typer.Exit(_exit_code(summary))
@@ -71,6 +88,7 @@ def gateway(
     label: Labels = None,
     loops: Loops = "progress",
     watch: Watch = False,
+    overdraft: Overdraft = None,
     host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 picks a free one.")] = DEFAULT_PORT,
     token: Annotated[
@@ -94,7 +112,7 @@ def gateway(
         token=token,
         anthropic_url=anthropic_url,
         openai_url=openai_url,
-        budget=only(**limits_of(usd, steps, tokens, seconds)),
+        budget=only(**limits_of(usd, steps, tokens, seconds, overdraft)),
         labels=labels_of(label),
         loops=loops,
         watch=watch,
@@ -107,11 +125,30 @@ def _is_news(record: logging.LogRecord) -> bool:
     return getattr(record, "alert", {}).get("kind") not in ("limit", "loop")
 
 
+def _check_writable(name: str) -> None:
+    """Before the run, since it may take all night."""
+    folder = os.path.dirname(name) or "."
+    target = name if os.path.exists(name) else folder
+    if not name or os.path.isdir(name) or not os.path.isdir(folder) or not os.access(target, os.W_OK):
+        raise UsageError(f"--summary cannot write {name!r}. Name a file in a folder that you may write to.")
+
+
+def _write_summary(name: str, summary: "Summary") -> None:
+    from runcap.reports import run_fields
+
+    fields = run_fields(summary.run, time.time())
+    fields |= {"matching_usd": fields["usd"], "exit_code": _childs_code(summary)}
+    try:
+        Path(name).write_text(f"{json_line(fields)}\n")
+    except OSError as error:  # The exit code still has to tell how the run ended.
+        say(f"runcap: The summary could not be written to {name!r}: {error.strerror}.")
+
+
 def _summary_lines(summary: "Summary") -> Iterator[str]:
     run, calls, stop = summary.run, summary.calls, summary.stop
     yield from (f"Refused: {text}" for text in summary.refusals if not (stop and text == stop.message))
     if stop:
-        yield stop.message
+        yield _after_the_end(stop, run)
     limit = "" if run.limit_nanos is None else f" of {dollars(run.limit_nanos)}"
     now_nanos = sum(call.nanos for call in calls)
     so_far = "" if now_nanos == run.spent_nanos else f", {dollars(now_nanos)} of it this time"
@@ -130,24 +167,39 @@ def _summary_lines(summary: "Summary") -> Iterator[str]:
         )
     if not calls and not summary.refusals and summary.code is not None:
         yield (
-            "Warning: no model call came through. If the command made any, it ignored ANTHROPIC_BASE_URL and"
-            " OPENAI_BASE_URL, and they were not capped."
+            "Warning: no model call came through. If the command made any, it ignored the base URLs that it"
+            " was given, and they were not capped. With --hide-keys, such calls have no key."
         )
+
+
+def _after_the_end(stop: "Stopped", run: "RunRow") -> str:
+    """The stop's message, without advice that needs the command to be alive."""
+    from runcap.runs import how_to_raise
+
+    live, ended = (how_to_raise(run._replace(pauses=pauses), stop.reason) for pauses in (1, 0))
+    return stop.message.replace(live, ended)
 
 
 def _calls(count: int) -> str:
     return counted(count, "call")
 
 
+def _childs_code(summary: "Summary") -> int | None:
+    """As a shell would give it. None if a stop kept the command from starting."""
+    if summary.failure:
+        return _EXIT_NOT_FOUND if isinstance(summary.failure, FileNotFoundError) else _EXIT_CANNOT_RUN
+    code = summary.code
+    return code if code is None or code >= 0 else _EXIT_SIGNAL - code
+
+
 def _exit_code(summary: "Summary") -> int:
     if summary.stop:
         return EXIT_GUARD
-    code = summary.code or 0
-    if code == -signal.SIGINT:
+    if summary.code == -signal.SIGINT:
         from runcap.store import close_stores
 
         # A script goes on to its next command unless Ctrl-C reached it too, and its child died of that.
         close_stores()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.kill(0 if summary.had_terminal else os.getpid(), signal.SIGINT)
-    return code if code >= 0 else _EXIT_SIGNAL - code
+    return _childs_code(summary) or 0

@@ -25,8 +25,12 @@ def say(text: str) -> None:
 
 
 def print_json(value: Mapping[str, Any]) -> None:
-    """One line. Dollars are numbers, and times are ISO 8601."""
-    print(json.dumps(value, default=_jsonable))
+    print(json_line(value))
+
+
+def json_line(value: Mapping[str, Any]) -> str:
+    """Dollars are numbers, and times are ISO 8601."""
+    return json.dumps(value, default=_jsonable)
 
 
 def _jsonable(value: object) -> object:

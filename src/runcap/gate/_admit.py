@@ -111,12 +111,17 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
         host, model = f"{endpoint.host}:{endpoint.port}", storable(request.model[:200])
         return Claim(demand, endpoint.protocol.name, host, model, would_refuse)
 
+    def limit_searches(searches: int) -> None:
+        request.search_limit = searches
+
     # A caller that has left a stream of its own open may be waiting for itself, as may those in the queue.
     seconds, has_open_stream = run.settings.gate.wait_seconds, _has_open_stream(run, memory)
     seconds = min(seconds, _OWN_STREAM_WAIT_SECONDS) if has_open_stream else seconds
     call_id = new_call_id()
     try:
-        held = await hold(run, io, call_id, claim, seconds, counter.count, keeps_order=not has_open_stream)
+        held = await hold(
+            run, io, call_id, claim, seconds, counter.count, limit_searches, keeps_order=not has_open_stream
+        )
         attempt = Attempt(run, io, request, held, pricer, submission.form, submission.is_fixed)
         memory.openers[call_id] = caller()
         return attempt
@@ -161,6 +166,8 @@ def _demand(
         wanted = LARGEST_OUTPUT_TOKENS if run.row.watch or submission.is_fixed else gate.default_output_tokens
         wanted = max(min(wanted, request.max_output_cap or wanted), request.min_output_cap)
     floor = max(gate.min_output_tokens, request.min_output_cap, agent.floor if agent else 0)
+    if run.waits:  # It would rather wait than go with an output cap that is likely to cut its reply.
+        floor = max(floor, gate.default_output_tokens)
     expected_output = min(wanted, request.expected_output_tokens or _FIRST_OUTPUT_TOKENS)
     step = None
     if agent:
@@ -176,6 +183,8 @@ def _demand(
         expected_nanos=quote.expected_fixed_nanos + expected_output * quote.nanos_per_output_token,
         doubtful_tokens=counter.doubtful_tokens(quote.input_tokens),
         is_fixed=submission.is_fixed,
+        searches=0 if submission.is_fixed else request.search_limit or request.max_searches,
+        search_nanos=quote.search_nanos,
     )
 
 

@@ -62,6 +62,10 @@ class Demand:
     """The most that the host's own count could take off its input. It is 0 if no count can be had."""
     is_fixed: bool = False
     """Its body is signed, so its output cap cannot be lowered or added."""
+    searches: int = 0
+    """The web searches that it allows, if that number can be lowered."""
+    search_nanos: int = 0
+    """What their results may cost beyond the allowance in `nanos`."""
 
     @property
     def closing(self) -> bool:

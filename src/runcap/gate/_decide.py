@@ -1,6 +1,7 @@
 """The gate's verdict on one call: go, wait, count or refuse. It is a function of values, and does no I/O."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from runcap._errors import Stopped
@@ -15,6 +16,7 @@ TRIP_SHARE = 0.8
 """A tripwire trips on spend, not on a quote: only once this share of it is spent."""
 AMPLE_OUTPUT_TOKENS = 16_000
 """Few replies are longer, so calls that share a limit's room get at least this much."""
+_SEARCH_OUTPUT_TOKENS = 4_000
 _WORTH_COUNTING = 0.1
 """A count takes a round trip, so it is made only if it may change a hold or an output cap by this share."""
 
@@ -54,21 +56,33 @@ class Count(NamedTuple):
     """What it would otherwise wait for. It keeps its place in that queue meanwhile."""
 
 
+class SearchLess(NamedTuple):
+    """Lower the number of web searches that the request allows to this, and then decide again."""
+
+    searches: int
+
+
 class Refuse(NamedTuple):
     stop: Stopped
     stops_run: bool = True
     trips: Sequence[Ceiling] = ()
 
 
-def decide(position: Position, demand: Demand, crowd: Crowd | None) -> Go | Wait | Count | Refuse:
+def decide(
+    position: Position, demand: Demand, crowd: Crowd | None
+) -> Go | Wait | Count | SearchLess | Refuse:
     """`crowd` is None for a call that has waited long enough, and takes whatever fits now."""
     if stop := _standing_stop(position, demand):
         return Refuse(stop)
     if position.breaker.seconds_left(position.now) and not position.runs[0].watch:
         return Refuse(_refusals.broken(position.breaker, position.now), stops_run=False)
+    if demand.searches > 1 and not _affords_searches(position, demand):
+        return SearchLess(demand.searches * 3 // 4)
     verdict = _verdict(position, demand, crowd)
     if demand.doubtful_tokens and _count_helps(position, demand, crowd, verdict):
         return Count(verdict.ceiling if isinstance(verdict, Wait) else None)
+    if isinstance(verdict, Refuse) and demand.searches and position.runs[0].kind in ("exec", "gateway"):
+        return Refuse(verdict.stop, stops_run=False)  # A coding agent can go on without its search.
     return verdict
 
 
@@ -82,6 +96,14 @@ def refusal_for_cut(run_id: str, demand: Demand, go: Go, cost_nanos: int) -> Ref
         stops_run, trips = _consequences(demand, [spent])
     stop = _refusals.cut_short(ceiling, run_id, go.output_tokens, demand.wanted, trips=bool(trips))
     return Refuse(stop, stops_run, trips)
+
+
+def _affords_searches(position: Position, demand: Demand) -> bool:
+    """Whether the limits leave room for the results of every search, and for a reply beside them."""
+    nanos = demand.nanos._replace(fixed=demand.nanos.fixed + demand.search_nanos)
+    output = min(demand.wanted, max(demand.floor, _SEARCH_OUTPUT_TOKENS))
+    ceilings = ceilings_of(replace(demand, nanos=nanos), position.runs, position.allowances)
+    return all(one.only_watches or one.affords(now=False) >= output for one in ceilings)
 
 
 def _standing_stop(position: Position, demand: Demand) -> Stopped | None:

@@ -10,7 +10,7 @@ from runcap._io import IO
 from runcap._status import Reason
 from runcap.gate import _refusals
 from runcap.gate._ceilings import Demand
-from runcap.gate._decide import Count, Crowd, Go, Refuse, Wait, decide
+from runcap.gate._decide import Count, Crowd, Go, Refuse, SearchLess, Wait, decide
 from runcap.gate._queue import Waiter
 from runcap.runs import LiveRun
 from runcap.store import Allowance, BreakerPolicy, CallRow, LockedPosition, Position
@@ -59,6 +59,7 @@ async def hold(
     quote: Callable[[], Claim],
     wait_seconds: float,
     count: Callable[[], Awaitable[None]] | None = None,
+    limit_searches: Callable[[int], None] | None = None,
     *,
     keeps_order: bool = True,
 ) -> Hold:
@@ -74,7 +75,7 @@ async def hold(
         moved = max(began, run.heard_at, waiter.moved_at)
         return min(moved + wait_seconds, began + wait_seconds * _LONGEST_QUEUE_WAITS) - time.monotonic()
 
-    def try_once() -> Hold | Wait | Count | Refuse:
+    def try_once() -> Hold | Wait | Count | SearchLess | Refuse:
         crowd = waiter.crowd() if patient else None
         if crowd and not keeps_order:
             crowd = crowd._replace(ahead=frozenset())
@@ -93,6 +94,10 @@ async def hold(
                 return answer
             if isinstance(answer, Refuse):
                 raise answer.stop
+            if isinstance(answer, SearchLess):
+                assert limit_searches
+                limit_searches(answer.searches)
+                continue
             if answer.ceiling:
                 waiter.join(answer.ceiling.id)
             if isinstance(answer, Count):
@@ -129,18 +134,23 @@ def _collect_once_since(began: float) -> None:
         gc.collect()
 
 
-def _try(run: LiveRun, claim: Claim, call_id: str, crowd: Crowd | None) -> Hold | Wait | Count | Refuse:
+def _try(
+    run: LiveRun, claim: Claim, call_id: str, crowd: Crowd | None
+) -> Hold | Wait | Count | SearchLess | Refuse:
     """One transaction. A refusal is returned, not raised, so that the stop which it records is committed."""
     run.store.lease.reap()
     owner = run.owner()
 
-    def act(locked: LockedPosition) -> Hold | Wait | Count | Refuse:
+    def act(locked: LockedPosition) -> Hold | Wait | Count | SearchLess | Refuse:
         position = locked.position
         run.row = position.runs[0]
         run.check_owner(run.row)
+        run.see(position.runs)
         verdict = decide(position, claim.demand, crowd)
         if isinstance(verdict, Refuse):
-            record_refusal(locked, verdict)
+            # The stop is what shows that a run waits, and its end is what the waiting call looks for.
+            waits = run.waits_out(verdict.stop)
+            record_refusal(locked, verdict._replace(stops_run=verdict.stops_run or waits))
         if not isinstance(verdict, Go):
             return verdict
         call = _call_row(position, claim, verdict, call_id, owner, run.labels_json)

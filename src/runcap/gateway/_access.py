@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
@@ -14,13 +14,21 @@ from aiohttp import web
 
 from runcap._errors import RuncapError, Stopped
 from runcap._status import Reason
-from runcap.gateway._upstreams import Upstream, client_protocol
+from runcap.gateway._clients import ClientSetting, client_of
+from runcap.gateway._upstreams import Upstream
 from runcap.wire import Protocol
 
 TOKEN_HEADER = "x-runcap-token"
+SIGNED = "signed"
+SIGNED_REFUSAL = (
+    "Requests to AWS are signed, and a gateway cannot change a signed request, so it cannot cap this one. In"
+    " Python, call runcap.install() in the program. To let such calls go around `runcap exec` uncounted, put"
+    f' allow_unmetered = ["{SIGNED}"] under [gate] in runcap.toml.'
+)
 
 # Servers differ on what an escape, a semicolon or a doubled slash means, so a paid path could pass as free.
 _PLAIN_PATH = re.compile(r"(?:/[\w.:@+=~-]++)*+/?", re.ASCII)
+_API_PATH = re.compile(r"/(v1\w*/|upload/|messages|models|files)")
 _CLIMBS = re.compile(r"(?:^|[/\\])\.\.?(?:$|[/\\;])")
 
 
@@ -72,8 +80,8 @@ class AccessPolicy:
     token: str | None = None
     not_found_hint: str = ""
     """The advice for a request whose path matches no route."""
-    sharing: Upstream | None = None
-    """It takes its own clients' requests from the route `/v1`, so one address serves two providers."""
+    by_client: Mapping[ClientSetting, Upstream] = field(default_factory=dict)
+    """These take their own clients' requests whatever the route, so one address serves several providers."""
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
         """A page can reach loopback, even under a name of its own. With a token, any name will do."""
@@ -91,13 +99,19 @@ class AccessPolicy:
 
     def find(self, raw_path: str, headers: Mapping[str, str]) -> tuple[Upstream | None, str]:
         """The upstream, and the rest of the path."""
-        sharing = self.sharing if raw_path.startswith("/v1/") else None
-        if sharing and sharing.protocol is client_protocol(raw_path, headers):
-            return sharing, raw_path
+        if _API_PATH.match(raw_path) and (upstream := self.by_client.get(client_of(raw_path, headers))):
+            return upstream, raw_path
         for route, upstream in self.routes.items():
             if raw_path.startswith(route) and raw_path[len(route) : len(route) + 1] in ("", "/"):
                 return upstream, raw_path[len(route) :]
         return None, raw_path
+
+
+def check_relayable(upstream: Upstream | None, headers: Mapping[str, str]) -> None:
+    if headers.get("authorization", "").startswith("AWS4-"):
+        raise Stopped(SIGNED_REFUSAL, Reason.UNMETERED)
+    if upstream and upstream.refusal:
+        raise Stopped(upstream.refusal, Reason.UNMETERED)
 
 
 def check_path(method: str, path: str) -> None:

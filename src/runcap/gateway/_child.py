@@ -26,7 +26,7 @@ _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Child:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], program: str | None, environment: Mapping[str, str]) -> None:
         self.had_terminal = False
         """Whether it was in the foreground when it ended."""
         self._terminal: int | None = None
@@ -38,7 +38,9 @@ class Child:
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._pass_on(number)
         # Descriptors that we inherited, such as a shell's <(...), are meant for the child.
-        self._process = subprocess.Popen(command, env=environment, process_group=0, close_fds=False)
+        self._process = subprocess.Popen(
+            command, executable=program, env=environment, process_group=0, close_fds=False
+        )
         with contextlib.suppress(OSError):
             self._terminal = os.open("/dev/tty", os.O_RDWR)
         self._hand_over()

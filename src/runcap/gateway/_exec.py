@@ -2,19 +2,23 @@
 
 import asyncio
 import os
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runcap._errors import RuncapError, Stopped, UsageError
 from runcap._io import ASYNC
-from runcap._status import Reason, Status
+from runcap._status import RAISABLE, Reason, Status
 from runcap.gateway._access import AccessPolicy
+from runcap.gateway._notices import Notices
 from runcap.gateway._server import Server, listen
-from runcap.gateway._wiring import LOOPBACK, Wiring, enclosing
+from runcap.gateway._wiring import LOOPBACK, Routes, Wiring, enclosing
+from runcap.gateway.agents import claude_variables
 from runcap.loops import Policy
-from runcap.runs import LiveRun, Plan, ending_for, open_run
+from runcap.runs import LiveRun, Plan, ending_for, open_run, surroundings
 from runcap.store import CallRow, Ending, RunRow
 
 if TYPE_CHECKING:
@@ -73,59 +77,125 @@ class _OneRun:
         if str(error) not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
             self.refusals.append(str(error))
 
+    def forget(self, stop: Stopped) -> None:
+        """A person has lifted this stop, so the summary need not tell of it."""
+        self.refusals = [text for text in self.refusals if text != stop.message]
+        self.last_refusal = None
+
     def cause_of(self, code: int | None) -> Stopped | None:
         """A refusal that the child failed on. Some, as of an unknown model, leave no stop in the ledger."""
         failed_at_once = (code or 0) > 0 and time.monotonic() - self.refused_at < GRACE_SECONDS
         return self.last_refusal if failed_at_once and isinstance(self.last_refusal, Stopped) else None
 
 
-def execute(command: Sequence[str], plan: Plan, loops: Policy) -> Summary:
+def execute(command: Sequence[str], plan: Plan, loops: Policy, *, wait: bool, hide_keys: bool) -> Summary:
     if os.name != "posix":
         raise UsageError("runcap exec needs Linux, macOS or WSL. Here, use runcap gateway.")
-    return asyncio.run(_execute(command, plan, loops))
-
-
-async def _execute(command: Sequence[str], plan: Plan, loops: Policy) -> Summary:
     outer = enclosing()
-    with listen(LOOPBACK, 0) as listener:
+    with listen(LOOPBACK, 0) as listener, tempfile.TemporaryDirectory(prefix="runcap-") as folder:
         port = listener.getsockname()[1]
-        wiring = Wiring(command, port, outer)
-        run = await open_run(ASYNC, plan, outer.run)
-        run.loops, began = loops, run.store.database.now()
-        runs, summary = _OneRun(run), Summary(run.row)
-        server = Server(AccessPolicy(wiring.routes, not_found_hint="It belongs to one `runcap exec`."), runs)
+        routes = Routes(port, outer)
+        wiring = Wiring(command, routes, outer, surroundings(outer.run)[1], Path(folder))
+        if hide_keys:
+            wiring.hide_keys()
+        access = AccessPolicy(routes.upstreams, not_found_hint="It belongs to one `runcap exec`.")
+
+        async def main() -> Summary:
+            run = await open_run(ASYNC, replace(plan, pauses=wait or wiring.is_interactive), outer.run)
+            run.loops, run.waits, began = loops, wait, run.store.database.now()
+            runs, summary = _OneRun(run), Summary(run.row)
+            server = Server(access, runs)
+            try:
+                await server.start(listener)
+                await _Supervisor(runs, wiring, summary).run()
+            finally:
+                await server.close(0 if summary.stop else SETTLE_SECONDS)
+            summary.refusals, summary.refused_count = runs.refusals, runs.refused_count
+            await run.store.do(ASYNC, lambda: _conclude(run, summary, began, f"{LOOPBACK}:{port}"))
+            return summary
+
+        return asyncio.run(main())
+
+
+class _Supervisor:
+    """Starts the child, and ends it when its run is stopped for good."""
+
+    def __init__(self, runs: _OneRun, wiring: Wiring, summary: Summary) -> None:
+        self._runs, self._run = runs, runs.only
+        self._wiring = wiring
+        self._summary = summary
+        self._notices = Notices(wiring.has_session)
+        self._paused_by: Stopped | None = None
+
+    async def run(self) -> None:
+        from runcap.gateway._child import Child  # POSIX only
+
+        run, wiring, summary = self._run, self._wiring, self._summary
+        stop = await self._stop()
+        if stop and not run.waits_out(stop):
+            summary.stop = stop
+            return
+        defaults = claude_variables(await run.store.do(ASYNC, lambda: _left_nanos(run)), waits=run.waits)
         try:
-            await server.start(listener)
-            summary.stop = await _stop_of(run)
-            if summary.stop is None:
-                await _supervise(run, wiring, summary)
-                summary.stop = summary.stop or runs.cause_of(summary.code)
+            child = Child(wiring.command, wiring.program, wiring.environment(run, defaults))
+        except OSError as error:
+            summary.failure = error
+            return
+        was_ended = True
+        try:
+            with self._notices:
+                await self._watch(child)
+            was_ended = await _wait(child, GRACE_SECONDS) is None
         finally:
-            await server.close(0 if summary.stop else SETTLE_SECONDS)
-    summary.refusals, summary.refused_count = runs.refusals, runs.refused_count
-    await run.store.do(ASYNC, lambda: _conclude(run, summary, began, f"{LOOPBACK}:{port}"))
-    return summary
+            if was_ended or summary.stop:
+                await child.end_group()
+            child.release(was_ended=was_ended)
+        summary.code, summary.had_terminal = child.poll(), child.had_terminal
+        summary.stop = summary.stop or self._runs.cause_of(summary.code)
 
+    async def _watch(self, child: "Child") -> None:
+        """Return once the child has ended, or must end."""
+        run, summary = self._run, self._summary
+        while True:
+            has_ended = await _wait(child, _LOOK_SECONDS) is not None
+            has_session = self._wiring.has_session()
+            if has_session and not run.row.pauses:
+                run.row = await run.store.do(ASYNC, lambda: run.store.runs.set_pauses(run.id, True))
+            stop = await self._stop(minds_time=not has_ended)
+            # A person can raise a limit, and her next instruction ends a loop.
+            stays = (
+                not stop or run.waits_out(stop) or (has_session and stop.reason in (*RAISABLE, Reason.LOOP))
+            )
+            if has_ended or not stays:
+                summary.stop = stop
+                return
+            self._tell_of(stop)
 
-async def _supervise(run: LiveRun, wiring: Wiring, summary: Summary) -> None:
-    from runcap.gateway._child import Child  # POSIX only
+    def _tell_of(self, stop: Stopped | None) -> None:
+        if stop and not (self._paused_by and self._paused_by.message == stop.message):
+            self._notices.show(f"{'Waiting' if self._run.waits_out(stop) else 'Paused'}. {stop.message}")
+        elif self._paused_by and not stop:
+            self._runs.forget(self._paused_by)
+            self._notices.show(
+                "Calls go on." if self._run.waits else "Calls go on. Tell the agent to continue."
+            )
+        self._paused_by = stop
 
-    try:
-        child = Child(wiring.command, wiring.environment(run))
-    except OSError as error:
-        summary.failure = error
-        return
-    was_ended = True
-    try:
-        while summary.code is None and summary.stop is None:
-            summary.code = await _wait(child, _LOOK_SECONDS)
-            summary.stop = await _stop_of(run, minds_time=summary.code is None)
-        was_ended = await _wait(child, GRACE_SECONDS) is None
-    finally:
-        if was_ended or summary.stop:
-            await child.end_group()
-        child.release(was_ended=was_ended)
-    summary.code, summary.had_terminal = child.poll(), child.had_terminal
+    async def _stop(self, *, minds_time: bool = True) -> Stopped | None:
+        """From the ledger, where `runcap stop` and other processes put theirs too."""
+        run = self._run
+
+        def look() -> Stopped | None:
+            stop, left = run.stopped(), run.seconds_left()
+            if minds_time and left is not None and left <= 0 and (not stop or run.waits_out(stop)):
+                return run.stop(run.out_of_time())
+            return stop
+
+        try:
+            return await run.store.do(ASYNC, look)
+        except Stopped as problem:
+            # While the store is away every call is refused, and the child may outlast that.
+            return self._paused_by if problem.reason == Reason.STORE else problem
 
 
 async def _wait(child: "Child", seconds: float) -> int | None:
@@ -137,19 +207,16 @@ async def _wait(child: "Child", seconds: float) -> int | None:
     return code
 
 
-async def _stop_of(run: LiveRun, *, minds_time: bool = True) -> Stopped | None:
-    """From the ledger, where `runcap stop` and other processes put theirs too."""
-
-    def look() -> Stopped | None:
-        try:
-            stop, left = run.stopped(), run.seconds_left()
-        except Stopped as problem:
-            # While the store is away every call is refused, and the child may outlast that.
-            return None if problem.reason == Reason.STORE else problem
-        is_overdue = minds_time and left is not None and left <= 0
-        return stop or (run.stop(run.out_of_time()) if is_overdue else None)
-
-    return await run.store.do(ASYNC, look)
+def _left_nanos(run: LiveRun) -> int | None:
+    """What the tightest dollar limit leaves it."""
+    binding = [one for one in run.store.runs.get(run.chain) if not one.watch]
+    amounts = [one.limit_nanos - one.spent_nanos for one in binding if one.limit_nanos is not None]
+    amounts += [
+        one.left_nanos
+        for one in run.store.limits.binding(run.limits(), run.labels)
+        if one.left_nanos is not None
+    ]
+    return min(amounts, default=None)
 
 
 def _conclude(run: LiveRun, summary: Summary, began: float, address: str) -> None:

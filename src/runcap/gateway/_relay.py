@@ -11,10 +11,11 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from runcap._errors import RuncapError, Stopped
-from runcap._status import Outcome
+from runcap._status import Outcome, Reason
 from runcap.gate import Attempt
 from runcap.gateway._access import RequestRejected, describe, refusal
 from runcap.gateway._upstreams import Upstream
+from runcap.gateway._waiting import EVENT_STREAM, expected_type, heartbeat, until_lifted
 from runcap.relay import Detour, Exchange, relay, shortage_behind
 from runcap.relay.aiohttp_adapter import AiohttpAdapter, AiohttpResponse
 from runcap.runs import LiveRun
@@ -27,6 +28,7 @@ MAX_UPLOAD_BYTES = 2**30
 LONGEST_CALL_SECONDS = 3 * 3600
 LINGER_SECONDS = 30
 """How long a reply that has not begun is still waited for after its client has left."""
+_RETRY_SECONDS = (1, 4)
 
 _HOP_HEADERS = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
@@ -61,6 +63,8 @@ class Relay:
         self._protocol = upstream.protocol
         self._timeout: asyncio.Timeout | None = None
         self._stream: web.StreamResponse | None = None
+        self._early: web.StreamResponse | None = None
+        """The response that was begun to keep the client waiting, before there was a reply."""
         self._adapter = AiohttpAdapter(self._send)
         self._attempt: Attempt | None = None
         self._is_unheard = False
@@ -93,13 +97,12 @@ class Relay:
     async def metered(self, run: LiveRun, endpoint: Endpoint, body: bytes) -> web.StreamResponse:
         protocol = self._protocol = endpoint.protocol
         try:
-            return await self._attempted(run, endpoint, body)
+            return await self._waited_for(run, endpoint, body)
         except Stopped as stop:
             self.refused = stop
-            if self._stream is None:
+            if self._stream is None and self._early is None:
                 return refusal(protocol, stop)
-            await self._write(protocol.error_event(*describe(stop), is_stop=True))
-            return self._stream
+            return await self._fail_in_stream(*describe(stop), is_stop=stop.reason != Reason.BREAKER)
 
     async def unmetered(self, body: bytes | None = None) -> web.StreamResponse:
         """A free endpoint, or one that a setting lets pass. Uploads and downloads are never held whole."""
@@ -119,6 +122,49 @@ class Relay:
             if isinstance(error.__cause__, RequestRejected):
                 raise error.__cause__ from None
             return self._lost(error, was_sent=False)
+
+    async def _waited_for(self, run: LiveRun, endpoint: Endpoint, body: bytes) -> web.StreamResponse:
+        retries = iter(_RETRY_SECONDS)
+        while True:
+            try:
+                response = await self._attempted(run, endpoint, body)
+            except Stopped as stop:
+                if self._stream is not None or not run.waits_out(stop):
+                    raise
+                self._attempt = None
+                await until_lifted(run, lambda: self._keep_alive(body))
+                continue
+            if self._early is None or response is self._early:
+                return response
+            # The client was told 200 while it waited, so it can neither see this status nor retry on it.
+            if (response.status == 429 or response.status >= 500) and (seconds := next(retries, None)):
+                self._attempt = None
+                await asyncio.sleep(seconds)
+                continue
+            said = (
+                response.body.decode(errors="replace")
+                if isinstance(response, web.Response) and isinstance(response.body, bytes)
+                else ""
+            )
+            message = f"runcap: After the wait, the call got status {response.status}: {said:.1000}"
+            return await self._fail_in_stream(message, "runcap_upstream", is_stop=False)
+
+    async def _keep_alive(self, body: bytes) -> None:
+        if self._early is None:
+            self._early = web.StreamResponse(headers={"content-type": expected_type(self._request, body)})
+            await self._early.prepare(self._request)
+        with contextlib.suppress(ConnectionError):  # The server cancels us when the client has left.
+            await self._early.write(heartbeat(self._request, self._protocol, self._early.content_type))
+
+    async def _fail_in_stream(self, message: str, code: str, *, is_stop: bool) -> web.StreamResponse:
+        """Plain JSON has no way to fail once begun. The client takes a broken line, and asks again."""
+        stream = self._stream = self._early if self._stream is None else self._stream
+        assert stream is not None
+        if stream is self._early and stream.content_type != EVENT_STREAM:
+            self._hang_up()
+        else:
+            await self._write(self._protocol.error_event(message, code, is_stop=is_stop))
+        return stream
 
     async def _attempted(self, run: LiveRun, endpoint: Endpoint, body: bytes) -> web.StreamResponse:
         try:
@@ -146,6 +192,10 @@ class Relay:
         response = exchange.response.inner
         if response.status in _REDIRECTS:
             return self._redirected(response)
+        if self._early is not None and not exchange.is_stream and response.status == 200:
+            stream = await self._begin(response)
+            await self._write(exchange.body)
+            return stream
         if not exchange.is_stream:
             return web.Response(
                 status=response.status, headers=_sent_back(response.headers), body=exchange.body
@@ -184,13 +234,13 @@ class Relay:
     ) -> aiohttp.ClientResponse:
         request, upstream = self._request, self._upstream
         headers = CIMultiDict(
-            (name, value)
+            (name, upstream.real_header(name, value))
             for name, value in request.headers.items()
             if (lower := name.lower()) not in _NOT_SENT_ON and not lower.startswith("x-runcap-")
         )
         if isinstance(data, AsyncIterator) and request.content_length is not None:
             headers["content-length"] = str(request.content_length)
-        address, query = upstream.base + self._path, request.rel_url.raw_query_string
+        address, query = upstream.base + self._path, upstream.real_query(request.rel_url.raw_query_string)
         if detour:
             address, query = f"{URL(upstream.base).origin()}{detour.path}", detour.query(query)
             detour.adapt(headers)
@@ -200,6 +250,9 @@ class Relay:
         )
 
     async def _begin(self, response: aiohttp.ClientResponse) -> web.StreamResponse:
+        if self._early is not None:
+            self._stream = self._early
+            return self._stream
         self._stream = web.StreamResponse(status=response.status, headers=_sent_back(response.headers))
         if not self._is_unheard:
             with contextlib.suppress(ConnectionError):

@@ -9,11 +9,12 @@ from typing import Protocol
 
 from aiohttp import web
 
-from runcap._errors import RuncapError, UsageError
+from runcap._errors import RuncapError, Stopped, UsageError
 from runcap.gate import metered_endpoint
-from runcap.gateway._access import AccessPolicy, RequestRejected, check_path, refusal
+from runcap.gateway._access import AccessPolicy, RequestRejected, check_path, check_relayable, refusal
+from runcap.gateway._clients import client_of
 from runcap.gateway._relay import Relay, new_session
-from runcap.gateway._upstreams import Upstream, client_protocol
+from runcap.gateway._upstreams import Upstream
 from runcap.runs import LiveRun
 from runcap.wire import Endpoint
 
@@ -91,7 +92,7 @@ class Server:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         access, headers = self._access, request.headers
         upstream, path = access.find(request.rel_url.raw_path, headers)
-        protocol = upstream.protocol if upstream else client_protocol(path, headers)
+        protocol = (upstream or client_of(path, headers)).protocol
         try:
             access.check_origin(headers)
             if self._is_closing:
@@ -99,6 +100,7 @@ class Server:
             if upstream is None and path == "/health":
                 return await self._health()
             access.check_token(headers)
+            check_relayable(upstream, headers)
             if upstream is None:
                 raise RequestRejected(
                     404, "not_found", f"The gateway serves no such path. {access.not_found_hint}"
@@ -109,8 +111,11 @@ class Server:
             check_path(request.method, path)
         except RequestRejected as error:
             return refusal(protocol, error)
+        except Stopped as stop:
+            self._runs.rejected(stop)
+            return refusal(protocol, stop)
         try:
-            return await self._relay(request, upstream.chosen_by(headers), path)
+            return await self._relay(request, *upstream.resolve(path, headers))
         except RuncapError as error:
             self._runs.rejected(error)
             return refusal(protocol, error)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from runcap._budget import Budget
 from runcap._errors import UsageError
 from runcap.gateway._access import AccessPolicy, is_loopback
+from runcap.gateway._clients import ANTHROPIC, GEMINI, OPENAI, VERTEX, ClientSetting
 from runcap.gateway._named import NamedRuns
 from runcap.gateway._server import Server, listen
-from runcap.gateway._upstreams import ANTHROPIC, OPENAI, ClientSetting, Upstream, configured_url, upstream_at
+from runcap.gateway._upstreams import Upstream, refusing, upstream_at
 from runcap.loops import Policy
 
 MIN_TOKEN_CHARS = 16
@@ -37,8 +38,11 @@ def serve(
     _check_token(host, token)
     anthropic = _upstream(ANTHROPIC, anthropic_url, "--anthropic-url")
     openai = _upstream(OPENAI, openai_url, "--openai-url")
-    not_found_hint = "Anthropic's base URL is the gateway's address, and OpenAI's is that with /v1."
-    access = AccessPolicy({"/v1": openai}, token, not_found_hint, anthropic)
+    not_found_hint = (
+        "Anthropic's and Google's base URL is the gateway's address, and OpenAI's is that with /v1."
+    )
+    google = {setting: _optional_upstream(setting, port) for setting in (GEMINI, VERTEX)}
+    access = AccessPolicy({"/v1": openai}, token, not_found_hint, {ANTHROPIC: anthropic, **google})
     runs = NamedRuns(budget, labels, loops, watch, say)
 
     async def main() -> None:
@@ -84,8 +88,19 @@ def _check_token(host: str, token: str | None) -> None:
 
 def _upstream(setting: ClientSetting, given: str | None, flag: str) -> Upstream:
     return upstream_at(
-        given or configured_url(setting), setting.protocol, flag if given else setting.variable
+        given or setting.configured_url() or "", setting.protocol, flag if given else setting.variable
     )
+
+
+def _optional_upstream(setting: ClientSetting, port: int) -> Upstream:
+    """A fault in an upstream that no client may ever call does not keep the gateway from starting."""
+    try:
+        upstream = _upstream(setting, None, "")
+    except UsageError as error:
+        return refusing(setting.protocol, str(error))
+    if upstream.port == port and is_loopback(upstream.host):
+        return refusing(setting.protocol, f"The gateway would relay to itself. Unset its {setting.variable}.")
+    return upstream
 
 
 def _banner(host: str, port: int, anthropic: Upstream, openai: Upstream, watch: bool) -> str:

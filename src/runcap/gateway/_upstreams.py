@@ -1,42 +1,20 @@
 """Where requests are relayed to. Only settings choose a host; a request chooses among them by its path."""
 
-import os
+import re
 import urllib.request
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from yarl import URL
 
 from runcap._errors import UsageError
-from runcap.wire import CHAT, MESSAGES, Protocol
+from runcap.gateway._clients import ANTHROPIC, OPENAI, VERTEX_HOST
+from runcap.wire import MESSAGES, Protocol
 
-
-class ClientSetting(NamedTuple):
-    """The environment variable from which a provider's clients take their base URL."""
-
-    route: str
-    """The path under which a private gateway serves it."""
-    protocol: Protocol
-    """The protocol whose error format those clients read."""
-    default_url: str
-    variable: str
-    aliases: tuple[str, ...]
-    """Variables that some frameworks read before that one."""
-
-
-ANTHROPIC = ClientSetting(
-    "/anthropic",
-    MESSAGES,
-    "https://api.anthropic.com",
-    "ANTHROPIC_BASE_URL",
-    ("ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
-)
-OPENAI = ClientSetting(
-    "/openai/v1", CHAT, "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_BASE",)
-)
-CLIENT_SETTINGS = (ANTHROPIC, OPENAI)
-_ONLY_OPENAI = ("/v1/responses", "/v1/chat/", "/v1/embeddings")
+CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
+_KEY_HEADERS = frozenset({"authorization", "x-api-key", "x-goog-api-key", "api-key"})
+_VERTEX_LOCATION = re.compile(r"(?:/v1\w*)?/projects/[^/]+/locations/(us|eu|[a-z]+-[a-z]+\d+)/", re.ASCII)
+_UNVERSIONED = re.compile(r"/(messages|models|files)(/|$)")
 
 
 @dataclass(frozen=True)
@@ -47,21 +25,40 @@ class Upstream:
     port: int
     path: str
     proxy: URL | None
-    for_chatgpt: "Upstream | None" = None
-    """Codex has another default when it is signed in to ChatGPT, and only its requests show that it is."""
+    keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The real keys that it is sent, by the stand-in that a client sends for each."""
+    refusal: str | None = None
+    """If set, no request is relayed to it, and this says why."""
 
-    def chosen_by(self, headers: Mapping[str, str]) -> "Upstream":
-        return self.for_chatgpt if self.for_chatgpt and "chatgpt-account-id" in headers else self
+    def resolve(self, path: str, headers: Mapping[str, str]) -> tuple["Upstream", str]:
+        """Where the client would have sent this request, had it not been given our address."""
+        if self.base == OPENAI.default_url and "chatgpt-account-id" in headers:
+            return self._moved_to(CHATGPT_URL), path  # This is Codex, signed in to ChatGPT.
+        if self.host == VERTEX_HOST and (found := _VERTEX_LOCATION.match(path)):
+            where = found[1]
+            host = f"{where}-{VERTEX_HOST}" if "-" in where else f"aiplatform.{where}.rep.googleapis.com"
+            return self._moved_to(f"https://{host}{self.path}"), path
+        if self.protocol is MESSAGES and _UNVERSIONED.match(path) and not self.path.endswith("/v1"):
+            return self, f"/v1{path}"  # The Vercel AI SDK expects the version to be in the base URL.
+        return self, path
+
+    def real_header(self, name: str, value: str) -> str:
+        """The header's value, with the real key in place of its stand-in."""
+        if not self.keys or name.lower() not in _KEY_HEADERS:
+            return value
+        scheme, space, key = value.rpartition(" ")
+        return scheme + space + self.keys.get(key, key)
+
+    def real_query(self, query: str) -> str:
+        """Likewise for a query string, since Google also takes a key there."""
+        return re.sub(r"(^|&)key=([^&]+)", lambda key: f"{key[1]}key={self.keys.get(key[2], key[2])}", query)
+
+    def _moved_to(self, url: str) -> "Upstream":
+        return replace(upstream_at(url, self.protocol, url), keys=self.keys)
 
 
-def client_protocol(path: str, headers: Mapping[str, str]) -> Protocol:
-    """Whose client sent this. Both providers have paths such as `/v1/models`; for those, a header decides."""
-    by_header = "anthropic-version" in headers and not path.startswith(_ONLY_OPENAI)
-    return MESSAGES if by_header or path.startswith("/v1/messages") else CHAT
-
-
-def configured_url(setting: ClientSetting) -> str:
-    return os.environ.get(setting.variable) or setting.default_url
+def refusing(protocol: Protocol, why: str) -> Upstream:
+    return Upstream(protocol, "", "", 0, "", None, refusal=why)
 
 
 def upstream_at(text: str, protocol: Protocol, source: str) -> Upstream:

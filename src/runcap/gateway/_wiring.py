@@ -1,18 +1,27 @@
 """Pointing a child at its private gateway, and that gateway at what the child would have called."""
 
+import contextlib
 import json
 import os
 import secrets
-from collections.abc import Sequence
+import shutil
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
-from runcap.gateway._claude import check_claude
-from runcap.gateway._codex import CHATGPT_URL, find_codex
-from runcap.gateway._upstreams import CLIENT_SETTINGS, OPENAI, Upstream, configured_url, upstream_at
-from runcap.runs import EXEC_VARIABLE, LiveRun, surroundings
-from runcap.store import Opened
-from runcap.wire import RESPONSES, Protocol
+from runcap._errors import UsageError
+from runcap._settings import Settings
+from runcap._status import EXEC_VARIABLE
+from runcap.gateway._access import SIGNED, SIGNED_REFUSAL
+from runcap.gateway._clients import CLIENT_SETTINGS, SIGNING_VARIABLES, ClientSetting
+from runcap.gateway._hidden_keys import HiddenKeys
+from runcap.gateway._shim import has_session, path_without, write_shim
+from runcap.gateway._upstreams import Upstream, refusing, upstream_at
+from runcap.gateway.agents import AGENTS, CodingAgent, Launch, find_agent, mentioned_agents
+from runcap.runs import LiveRun, surroundings
+from runcap.store import Opened, store_location
+from runcap.wire import MESSAGES
 
 LOOPBACK = "127.0.0.1"
 
@@ -20,67 +29,162 @@ LOOPBACK = "127.0.0.1"
 class Enclosing(NamedTuple):
     run: LiveRun | None
     upstreams: dict[str, str]
+    """Where its addresses lead, as far as we may go there directly."""
+    path: str
+    """Our PATH, without its shims."""
 
 
 def enclosing() -> Enclosing:
     """The `exec` around this one, if our run can nest in its run and so go straight to the provider.
 
-    Otherwise we relay to its gateway like any child. That is so if it has another store, or limits steps,
-    which bind no nested run.
+    Otherwise we relay to its gateway like any child. That is so if it has another store, hides the keys, or
+    limits steps, which bind no nested run.
     """
     try:
         told = json.loads(os.environ[EXEC_VARIABLE])
         chain, upstreams = [str(id) for id in told["chain"]], dict(told["upstreams"])
     except (KeyError, TypeError, ValueError):
-        return Enclosing(None, {})
+        return Enclosing(None, {}, path_without(""))
     store, settings = surroundings(None)
-    family = store.runs.get(chain)
-    if not family or family[0].id != chain[0] or family[0].limit_steps is not None:
-        return Enclosing(None, {})
+    family, path = store.runs.get(chain), path_without(str(told.get("shims")))
+    if not family or family[0].id != chain[0] or family[0].limit_steps is not None or told.get("hides_keys"):
+        return Enclosing(None, {}, path)
     opened = Opened(family[0], family[1:], store.database.now(), is_new=False, is_ours=False)
-    return Enclosing(LiveRun(store, settings, opened), upstreams)
+    return Enclosing(LiveRun(store, settings, opened), upstreams, path)
 
 
-class Wiring:
-    def __init__(self, command: Sequence[str], port: int, outer: Enclosing) -> None:
-        check_claude(command)
-        self.routes: dict[str, Upstream] = {}
-        self.command = list(command)
+class Routes:
+    """The private gateway's addresses: one for each upstream that the child may call."""
+
+    def __init__(self, port: int, outer: Enclosing) -> None:
+        self.upstreams: dict[str, Upstream] = {}
+        """By path."""
+        self.key_variables: dict[str, set[str]] = {}
+        """By path, the variables that hold the keys which belong there."""
         self._origin = f"http://{LOOPBACK}:{port}"
         # A port is soon another program's, so the address holds a part that only our child is told.
         self._private = f"/{secrets.token_hex(12)}"
         self._outer = outer
-        self._variables: dict[str, str] = {}
-        for setting in CLIENT_SETTINGS:
-            url = self._add(setting.route, configured_url(setting), setting.protocol, setting.variable)
-            self._variables[setting.variable] = url
-            for name in filter(os.environ.get, setting.aliases):
-                self._variables[name] = self._add(
-                    f"/{name.lower()}", os.environ[name], setting.protocol, name
-                )
-        if codex := find_codex(command):
-            url = self._add("/codex", codex.url or configured_url(OPENAI), RESPONSES, codex.setting)
-            self.command = codex.pointed_at(url)
-            route = f"{self._private}/codex"
-            if codex.url is None and self.routes[route].base == OPENAI.default_url:
-                chatgpt = upstream_at(CHATGPT_URL, RESPONSES, codex.setting)
-                self.routes[route] = replace(self.routes[route], for_chatgpt=chatgpt)
 
-    def environment(self, run: LiveRun) -> dict[str, str]:
-        upstreams = {self._origin + route: upstream.base for route, upstream in self.routes.items()}
-        environment = {**os.environ, **self._variables}
-        # Tells an `exec` inside this one our run, and where our base URLs lead.
-        environment[EXEC_VARIABLE] = json.dumps(
-            {"chain": run.chain, "upstreams": self._outer.upstreams | upstreams}
-        )
+    def route(self, url: str, like: ClientSetting, source: str, keys: Collection[str] = ()) -> str:
+        if self.upstream_of(url) is None:
+            url = self.add(upstream_at(self._outer.upstreams.get(url, url), like.protocol, source))
+            keys = (*keys, *like.keys)
+        self.key_variables[url.rstrip("/").removeprefix(self._origin)].update(keys)
+        return url
+
+    def add(self, upstream: Upstream) -> str:
+        # Some clients look for the version at the end of a base URL.
+        version = upstream.path[upstream.path.rfind("/") :] if "/v1" in upstream.path[-8:] else ""
+        path = f"{self._private}/{len(self.upstreams)}{version}"
+        self.upstreams[path], self.key_variables[path] = upstream, set()
+        return self._origin + path
+
+    def upstream_of(self, url: str) -> str | None:
+        return self.bases().get(url.rstrip("/"))
+
+    def bases(self) -> dict[str, str]:
+        return {self._origin + path: upstream.base for path, upstream in self.upstreams.items()}
+
+
+class Wiring:
+    """The command and the environment of one child."""
+
+    def __init__(
+        self, command: Sequence[str], routes: Routes, outer: Enclosing, settings: Settings, folder: Path
+    ) -> None:
+        self.command = list(command)
+        self.program = shutil.which(command[0], path=outer.path)
+        """Found here, since the child's PATH may lead to a shim."""
+        self.is_interactive = False
+        """Whether the command itself is a coding agent that a person types into."""
+        self._routes, self._outer, self._folder = routes, outer, folder
+        self._hides_keys = False
+        self._environment = {**os.environ, "PATH": outer.path}
+        self._point_clients(settings)
+        if found := find_agent(command):
+            agent, at = found
+            self.is_interactive = agent.is_interactive(command[at:]) and os.isatty(0)
+            launch = self._wired(agent, command[at:])
+            self.command[at:], self._environment = launch.arguments, launch.environment
+        else:
+            self._check_script()
+        self._add_shims()
+
+    def has_session(self) -> bool:
+        """Whether a person has a coding agent open, be it the command or one that it started."""
+        return self.is_interactive or has_session(self._folder)
+
+    def hide_keys(self) -> None:
+        routes = self._routes
+        hidden = HiddenKeys(self._environment, set().union(*routes.key_variables.values()))
+        for path, names in routes.key_variables.items():
+            routes.upstreams[path] = replace(routes.upstreams[path], keys=hidden.real_keys(names))
+        self._environment, self._hides_keys = hidden.environment, True
+
+    def environment(self, run: LiveRun, defaults: dict[str, str]) -> dict[str, str]:
+        environment = defaults | self._environment
+        if environment.get("RUNCAP_STORE"):  # The child may change its folder.
+            environment["RUNCAP_STORE"] = store_location()
+        # This tells runcap inside the child our run, and where our addresses lead.
+        told = {
+            "chain": run.chain,
+            "routes": self._routes.bases(),
+            "upstreams": self._outer.upstreams | self._routes.bases(),
+            "replaced": {name: os.environ.get(name) for name in SIGNING_VARIABLES},
+            "shims": str(self._folder),
+            "hides_keys": self._hides_keys,
+        }
+        environment[EXEC_VARIABLE] = json.dumps(told)
         # The user's proxy is for the provider. Programs differ on which spelling they read.
         for name, other in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
             hosts = os.environ.get(name) or os.environ.get(other)
             environment[name] = hosts if hosts == "*" else ",".join(filter(None, [hosts, LOOPBACK]))
         return environment
 
-    def _add(self, route: str, url: str, protocol: Protocol, source: str) -> str:
-        self.routes[self._private + route] = upstream_at(
-            self._outer.upstreams.get(url, url), protocol, source
-        )
-        return self._origin + self._private + route
+    def _point_clients(self, settings: Settings) -> None:
+        for setting in CLIENT_SETTINGS:
+            for name in (setting.variable, *filter(os.environ.get, setting.aliases)):
+                if url := os.environ.get(name) or setting.default_url:
+                    self._environment[name] = self._route_or_refuse(url, setting, name)
+        if SIGNED not in settings.gate.allow_unmetered:
+            refused = self._routes.add(refusing(MESSAGES, SIGNED_REFUSAL))
+            self._environment |= dict.fromkeys(SIGNING_VARIABLES, refused)
+
+    def _route_or_refuse(self, url: str, setting: ClientSetting, name: str) -> str:
+        try:
+            return self._routes.route(url, setting, name)
+        except UsageError as error:
+            if os.environ.get(name):
+                raise
+            # The proxy does not suit a provider that the child may never call.
+            return self._routes.add(refusing(setting.protocol, str(error)))
+
+    def _wired(self, agent: CodingAgent, arguments: Sequence[str] = ()) -> Launch:
+        launch = Launch(list(arguments), dict(self._environment), self._routes, self._folder)
+        agent.wire(launch)
+        return launch
+
+    def _check_script(self) -> None:
+        for agent, uses_path in dict.fromkeys(mentioned_agents(self.command)):
+            has_shim = uses_path and shutil.which(agent.name, path=self._outer.path)
+            try:
+                launch = self._wired(agent)
+            except UsageError as error:
+                raise UsageError(f"The command starts {agent.name}. {error}") from None
+            if not has_shim:
+                self._environment = launch.environment
+            if launch.needs_arguments and not has_shim:
+                raise UsageError(
+                    f"The command starts {agent.name} in a way that runcap cannot reach, so it would go"
+                    f" around the cap. Start it as plain `{agent.name}`, or put `runcap exec --` before it."
+                )
+
+    def _add_shims(self) -> None:
+        installed = [agent for agent in AGENTS.values() if shutil.which(agent.name, path=self._outer.path)]
+        for agent in installed:
+            write_shim(self._folder, agent)
+            with contextlib.suppress(UsageError):  # The shim says it, if the agent is ever started.
+                self._wired(agent)  # This adds the routes that its settings name.
+        if installed:
+            self._environment["PATH"] = f"{self._folder}{os.pathsep}{self._outer.path}"

@@ -46,6 +46,8 @@ class Quote:
     unbounded: str | None
     expected_fixed_nanos: int = 0
     """What `fixed_nanos` is likely to come to, with the real size of the prompt and the cache's help."""
+    search_nanos: int = 0
+    """What the results of the searches beyond the allowance would cost, at the same size each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +130,9 @@ class Pricer:
         likely = cached * rates.cache_read + (request.expected_tokens - cached) * per_input
         fixed = nanos(tokens * per_input + fees)
         expected = fixed if unbounded else nanos(likely + fees)
-        return Quote(tokens, fixed, nanos(per_output), nanos(per_input), unbounded, expected)
+        uncovered = max(0, (request.search_limit or estimate.searches) - _SEARCHES_IN_ALLOWANCE)
+        results = nanos(per_input * uncovered * self._gate.unbounded_tokens // _SEARCHES_IN_ALLOWANCE)
+        return Quote(tokens, fixed, nanos(per_output), nanos(per_input), unbounded, expected, results)
 
     def cost(self, request: Request, reply: Reply) -> int:
         """The nanodollars that a reply with usage was billed. Never raises."""

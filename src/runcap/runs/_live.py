@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from runcap import alerts, telemetry
 from runcap._errors import Stopped
 from runcap._settings import Limit, Settings
-from runcap._status import Reason
+from runcap._status import RAISABLE, Reason
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 from runcap.store import Ending, Opened, RunRow, Store, check_epoch, tenant_of
 
@@ -37,6 +37,8 @@ class LiveRun:
         self.is_new = opened.is_new
         self.loops: Policy = "off"
         """The policy by which the gate judges the steps that it reads out of requests."""
+        self.waits = False
+        """Whether a call that does not fit waits for a higher limit, as under `exec --wait`."""
         self.in_flight: dict[str, Callable[[], None]] = {}
         """For each open hold, what charges it if its reader never comes back."""
         self.heard_at = 0.0
@@ -85,6 +87,10 @@ class LiveRun:
             with contextlib.suppress(Stopped):  # Without the store, the deadline stands.
                 self.see(self.store.runs.get(self.chain))
         return self._binding and self._binding[0] - time.monotonic()
+
+    def waits_out(self, stop: Stopped) -> bool:
+        """Whether its calls wait for this stop to be lifted. A deadline also bounds that wait."""
+        return self.waits and stop.reason in RAISABLE and stop.reason != Reason.SECONDS
 
     def is_watched_overdue(self) -> bool:
         """Whether a deadline that is only watched has passed."""

@@ -1,0 +1,66 @@
+"""Codex. It takes its base URL from settings, so `exec` finds the one in force and overrides that alone."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from runcap._errors import UsageError
+from runcap.gateway._clients import OPENAI
+from runcap.gateway.agents._launch import CodingAgent, Launch, read_text
+
+_LOCAL_PROVIDERS = ("ollama", "lmstudio")
+
+
+def _wire(launch: Launch) -> None:
+    home = launch.home("CODEX_HOME", ".codex")
+    files = [Path("/etc/codex/config.toml")]
+    files += [] if "--ignore-user-config" in launch.arguments else [home / "config.toml"]
+    files += [home / f"{name}.config.toml" for _, name in launch.values("-p", "--profile")]
+    settings: dict[str, Any] = {}
+    for path in files:
+        settings |= _flat(_read(path))
+    place = 0
+    for place, pair in launch.values("-c", "--config"):  # noqa: B007
+        settings |= _flat(_override(pair))
+    provider = settings.get("model_provider", "openai")
+    prefix = f"model_providers.{provider}."
+    if "--oss" in launch.arguments or provider in _LOCAL_PROVIDERS:
+        return
+    if provider != "openai" and not {f"{prefix}name", f"{prefix}base_url"} & settings.keys():
+        raise UsageError(
+            f"Codex is set to the provider {provider!r}, which runcap cannot relay to, so it would go around"
+            " the cap. Choose another, as with: -c model_provider=openai"
+        )
+    setting = "openai_base_url" if provider == "openai" else f"{prefix}base_url"
+    url = str(settings.get(setting) or launch.environment.get(OPENAI.variable) or OPENAI.default_url)
+    keys = [str(settings[name]) for name in settings if name == f"{prefix}env_key"]
+    ours = f"{setting}={json.dumps(launch.router.route(url, OPENAI, setting, keys))}"
+    # Ours go after the user's own, since the last one wins.
+    launch.arguments[place:place] = ["-c", ours, "-c", "features.enable_request_compression=false"]
+    launch.needs_arguments = True
+
+
+def _override(pair: str) -> dict[str, Any]:
+    name, _, value = pair.partition("=")
+    try:
+        return {name.strip(): tomllib.loads(f"value = {value}")["value"]}
+    except tomllib.TOMLDecodeError:
+        return {name.strip(): value.strip()}  # Codex does the same.
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"Codex's provider cannot be read from {path}: {error}. Fix that file.") from None
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+CODEX = CodingAgent("codex", ("@openai/codex", "@openai/codex-sdk"), _wire, ("exec", "e", "review"))

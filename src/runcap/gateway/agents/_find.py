@@ -1,0 +1,109 @@
+"""Which coding agent a command starts: itself, or through a script whose text names one."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from runcap.gateway.agents._aider import AIDER
+from runcap.gateway.agents._claude import CLAUDE
+from runcap.gateway.agents._codex import CODEX
+from runcap.gateway.agents._gemini import GEMINI_CLI
+from runcap.gateway.agents._launch import CodingAgent
+from runcap.gateway.agents._opencode import OPENCODE
+
+AGENTS = {agent.name: agent for agent in (CLAUDE, CODEX, OPENCODE, AIDER, GEMINI_CLI)}
+
+_LAUNCHERS = ("npx", "bunx", "pnpx", "pnpm", "yarn", "uvx", "uv", "pipx")
+_WRAPPERS = ("env", "exec", "command", "nice", "nohup", "time", "timeout", "stdbuf", "caffeinate")
+_INTERPRETER = re.compile(r"(node|bun|deno|tsx|ruby|perl|python[\d.]*)")
+_SHELL = re.compile(r"(ba|da|z|k|fi)?sh")
+_BEFORE_A_COMMAND = re.compile(r"-.*|\w+=.*|[\d.]+[smhd]?|run|dlx|if|then|elif|else|while|until|do|!")
+_MAX_SCRIPT_BYTES = 2**20
+
+
+class Mention(NamedTuple):
+    agent: CodingAgent
+    uses_path: bool
+    """Whether the script looks the agent up in PATH, where `exec` can stand in for it."""
+
+
+def find_agent(command: Sequence[str]) -> tuple[CodingAgent, int] | None:
+    """The agent that the command itself is, and the place of its first argument."""
+    at = _program_at(command)
+    if at < len(command):
+        word = re.sub(r"(?<=\w)@[^/]*$", "", command[at])  # A package may come with a version.
+        for agent in AGENTS.values():
+            if Path(word).name == agent.name or word in agent.packages:
+                return agent, at + 1
+    return None
+
+
+def mentioned_agents(command: Sequence[str], depth: int = 3) -> Iterator[Mention]:
+    """The agents that the command's script starts, or a script that it starts, as far as their text shows."""
+    at = _program_at(command)
+    if at >= len(command) or not depth:
+        return
+    word, rest = command[at], command[at + 1 :]
+    if _SHELL.fullmatch(Path(word).name):
+        script = next((one for one in rest if not one.startswith("-")), "")
+        is_inline = (
+            any(re.fullmatch(r"-\w*c\w*", one) for one in rest[: rest.index(script)]) if script else False
+        )
+        yield from _in_shell(script if is_inline else _text_of(script), depth)
+    elif "-c" in command[:at] or "-e" in command[:at]:
+        yield from _in_program(word)
+    else:
+        text = _text_of(word if at and os.path.isfile(word) else shutil.which(word) or "")
+        is_shell = word.endswith(".sh") or re.match(rf"#!.*[/ ]{_SHELL.pattern}\b", text)
+        yield from _in_shell(text, depth) if is_shell else _in_program(text)
+
+
+def _program_at(words: Sequence[str]) -> int:
+    """The place of the first word that is not a launcher, an interpreter or one of their options."""
+    for at, word in enumerate(words):
+        name = os.path.basename(word)
+        if not (
+            name in (*_LAUNCHERS, *_WRAPPERS)
+            or _INTERPRETER.fullmatch(name)
+            or _BEFORE_A_COMMAND.fullmatch(word)
+        ):
+            return at
+    return len(words)
+
+
+def _text_of(path: str) -> str:
+    """Empty for what is no script."""
+    try:
+        is_script = os.path.isfile(path) and os.path.getsize(path) <= _MAX_SCRIPT_BYTES
+        text = Path(path).read_text(errors="replace") if is_script else ""
+    except (OSError, ValueError):
+        return ""
+    return "" if "\0" in text else text
+
+
+def _in_shell(text: str, depth: int) -> Iterator[Mention]:
+    text = re.sub(r"(?m)(^|[ \t])#.*", "", text.replace("\\\n", " "))
+    # Quoted prose is no command, though a quoted path or a substitution may be.
+    text = re.sub(r"""'[^']*'|"[^"]*\"""", lambda q: q[0] if "$(" in q[0] or " " not in q[0] else "_", text)
+    for line in dict.fromkeys(re.split(r"[\n;&|(`]|\{\s", text)):
+        words = [word.strip("\"')") for word in line.split()]
+        if found := find_agent(words):
+            agent, after = found
+            is_launched = any(Path(word).name in _LAUNCHERS for word in words[:after])
+            yield Mention(agent, words[after - 1] == agent.name and not is_launched)
+        elif any("/" in word or _SHELL.fullmatch(word) or "." in word for word in words[:2]):
+            yield from mentioned_agents(words, depth - 1)
+
+
+def _in_program(text: str) -> Iterator[Mention]:
+    """In any other language: an import of an agent's package, or a list or a call that begins with it."""
+    for agent in AGENTS.values():
+        packages = "|".join(map(re.escape, agent.packages))
+        if re.search(rf"""\b(import|from|require)[ (]+["']?({packages})\b""", text):
+            yield Mention(agent, uses_path=False)
+        starts = r"(?:run|call|output|Popen|system|spawn\w*|exec\w*)\(\s*\[?\s*"
+        for folder in re.findall(rf"""{starts}f?["'`]([^"'`\s]*/)?{agent.name}["'` ]""", text):
+            yield Mention(agent, uses_path=not folder)
