@@ -7,6 +7,9 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+ACCOUNT_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project")
+"""Beside `authorization`, these tell whose account a request is for."""
+
 _NEW_CAP = ("max_completion_tokens", "max_tokens")
 _OLD_CAP = ("max_tokens",)
 
@@ -20,7 +23,7 @@ class Host:
     prices: str | None = None
     """Its id in the genai-prices table. Without one, that table's own address patterns decide."""
     strict: bool = False
-    """Its requests may hold only fields that are known to be safe. It is also known to accept our own."""
+    """Its requests may hold only fields that are known to be safe."""
     chat_caps: tuple[str, ...] = ()
     """The output-cap fields that it obeys in Chat Completions, the best first. Empty if not known."""
     always_reports_usage: bool = False
@@ -52,11 +55,11 @@ HOSTS = {host.name: host for host in (
          tokens_per_second=500, surcharges_writes=True),
     Host("openai", r"((?P<region>[\w-]+)\.)?api\.openai\.com", "openai", strict=True, chat_caps=_NEW_CAP,
          counts=True, stops_when_closed=True, tokens_per_second=500, surcharges_writes=True),
-    Host("azure", r".+\.(openai|services\.ai)\.azure\.(com|us|cn)", "azure", chat_caps=_NEW_CAP,
+    Host("azure", r".+\.(openai|services\.ai)\.azure\.(com|us|cn)", "azure", strict=True, chat_caps=_NEW_CAP,
          stops_when_closed=True, tokens_per_second=500, has_deployments=True, telemetry="azure.ai.openai"),
     Host("azure-shared", r".+\.(cognitiveservices\.azure\.\w+|azure-api\.net|cognitive\.microsoft\.com)",
          "azure", chat_caps=_NEW_CAP, stops_when_closed=True, tokens_per_second=500, has_deployments=True,
-         is_shared=True, telemetry="azure.ai.openai"),
+         strict=True, is_shared=True, telemetry="azure.ai.openai"),
     Host("gemini", r"generativelanguage\.googleapis\.com", "google", strict=True, counts=True,
          telemetry="gcp.gemini"),
     Host("vertex", r"([\w-]+-)?aiplatform\.(mtls\.|(us|eu)\.rep\.)?googleapis\.com", "google", strict=True,
@@ -86,7 +89,7 @@ HOSTS = {host.name: host for host in (
 # fmt: on
 
 UNLISTED = Host("", "", counts=True, tokens_per_second=500, is_shared=True)
-"""Any other host. What is not known of it follows from the protocol and the model."""
+"""Any other host. It may be asked for a count, and nothing else is assumed of it."""
 
 
 @lru_cache(maxsize=1024)

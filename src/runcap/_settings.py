@@ -485,7 +485,7 @@ def _explain(error: ValidationError) -> str:
 def _advice(table: str | None, name: str, value: object) -> str:
     known = list((_table_of(table) if table else Settings).model_fields)
     if table == "prices" and isinstance(value, dict):
-        return 'A model\'s name needs quotes if it has a dot, as in [prices."gpt-6.1-sol"].'
+        return 'A model\'s name needs quotes if it has a dot, as in [prices."my-model-1.5"].'
     if table == "hosts" and isinstance(value, dict):
         return 'A host\'s name needs quotes, as in [hosts."llm.corp.example"].'
     if table and name in _ABOVE_HEADINGS:

@@ -60,6 +60,15 @@ def sse(*events, newline="\n"):
     return "".join(f"data: {line}{newline * 2}" for line in lines).encode()
 
 
+def spoilt(value, rng):
+    """The same JSON, with a few values of the wrong type."""
+    if rng.random() < 0.06:
+        return rng.choice([None, True, -1, 1e300, "", "text", [], [None], [{}], {}, {"type": []}])
+    if isinstance(value, dict):
+        return {key: spoilt(item, rng) for key, item in value.items()}
+    return [spoilt(item, rng) for item in value] if isinstance(value, list) else value
+
+
 class Canned:
     """A guarded client whose transport gives the replies that it is handed, and opens no connection."""
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 from anthropic import beta_tool
@@ -199,3 +200,64 @@ def test_parsing_only_the_appended_bytes_agrees_with_parsing_all(seed):
             fast.answered(quick, reply)
             slow.answered(whole, reply)
     assert skips
+
+
+def page(number):
+    call = {"type": "tool_use", "id": f"call_{number}", "name": "read", "input": {"page": number}}
+    result = {"type": "tool_result", "tool_use_id": f"call_{number}", "content": "Größe. " * 200}
+    return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+
+
+@pytest.mark.parametrize("pinned", [0, 1, 3])
+@pytest.mark.parametrize("style", [{}, {"indent": 1}, {"separators": (",", ":"), "ensure_ascii": False}])
+def test_a_sliding_history_is_parsed_only_for_what_is_new(pinned, style):
+    head, memory, sizes = (
+        [{"role": "user", "content": f"Rule {n}."} for n in range(pinned)],
+        Conversations(),
+        [],
+    )
+    for first in range(8):
+        history = head + [item for number in range(first, first + 60) for item in page(number)]
+        # At the end the model changes, so that only the bound by size is left.
+        raw = json.dumps(
+            body_for(MESSAGES, history, model=CLAUDE if first < 7 else "claude-sonnet-5-5"), **style
+        )
+        request = memory.read(endpoint_at(MESSAGES), raw.encode())
+        memory.answered(request, wire.Reply(whole=True, usage=Usage(30_000)))
+        sizes.append(request.input_tokens)
+        assert json.loads(request.body(300)) == json.loads(raw) | {"max_tokens": 300}
+        if first:
+            assert len(request.parsed.items) == 2 and [step.args for step in request.steps] == [
+                {"page": first + 59}
+            ]
+    assert all(30_000 < size < 33_000 for size in sizes[1:7])
+    assert sizes[0] <= sizes[7] < sizes[0] + 100
+
+
+def test_bytes_cut_from_inside_an_item_are_not_taken_for_a_slide():
+    memory, link = (
+        Conversations(),
+        {"type": "image", "source": {"type": "url", "url": "https://images.test/a"}},
+    )
+    rest = [item for number in range(60) for item in page(number)]
+    call = {"type": "tool_use", "id": "a", "name": "read", "input": {"content": [link]}}
+    before = json.dumps(body_for(MESSAGES, [{"role": "user", "content": [call, call]}, *rest]))
+    assert not memory.read(endpoint_at(MESSAGES), before.encode()).unbounded
+    after = json.dumps(body_for(MESSAGES, [{"role": "user", "content": [link, call]}, *rest, *page(60)]))
+    assert "URL" in memory.read(endpoint_at(MESSAGES), after.encode()).unbounded
+
+
+def test_the_memory_of_all_runs_together_is_bounded():
+    """Each of these runs is far below the limit, and together they would keep 200 MB."""
+    tracemalloc.start()
+    try:
+        runs = [Conversations() for _ in range(50)]
+        for number, memory in enumerate(runs):
+            raw = json.dumps(body_for(MESSAGES, [{"role": "user", "content": f"{number:4}" * 10**6}]))
+            memory.read(endpoint_at(MESSAGES), raw.encode())
+        kept_bytes = tracemalloc.get_traced_memory()[0]
+        del runs, memory
+        Conversations().read(endpoint_at(MESSAGES), json.dumps(body_for(MESSAGES)).encode())
+        assert tracemalloc.get_traced_memory()[0] < 15e6 < 50e6 < kept_bytes < 120e6
+    finally:
+        tracemalloc.stop()

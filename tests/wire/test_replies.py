@@ -16,6 +16,7 @@ from wire.support import (
     create,
     endpoint_at,
     reply_for,
+    spoilt,
     sse,
 )
 
@@ -164,26 +165,6 @@ def test_a_tool_call_cut_short_is_not_taken_for_one(provider, path, stream):
     assert reply.ending == "truncated"
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize(
-    ("item", "retryable", "fault"),
-    [
-        (Fault.status(429), True, False),
-        (Fault.no_money(), False, False),
-        (Fault.status(400), False, False),
-        (Fault.status(402), False, False),
-        (Fault.status(529), True, True),
-        (Fault.error_in_200(), True, True),
-        (Fault.stream_error(status=429), True, False),
-        (Fault.stream_error(status=400), False, False),
-    ],
-)
-def test_errors_are_told_apart_whatever_their_status(provider, path, stream, item, retryable, fault):
-    reply = reply_of(provider, path, item, stream=stream)
-    assert not reply.whole and (reply.error.retryable, reply.error.fault) == (retryable, fault)
-
-
 @pytest.mark.parametrize(
     "code",
     [
@@ -206,15 +187,6 @@ def test_a_429_that_means_no_money_is_not_retryable(code):
 def test_a_failed_response_is_an_error_and_keeps_its_counts(provider, stream):
     reply = reply_of(provider, RESPONSES, Reply("Half", stop_reason="failed"), stream=stream)
     assert not reply.whole and reply.error.retryable and reply.usage
-
-
-def spoilt(value, rng):
-    """The same JSON, with a few values of the wrong type."""
-    if rng.random() < 0.06:
-        return rng.choice([None, True, -1, 1e300, "", "text", [], [None], [{}], {}, {"type": []}])
-    if isinstance(value, dict):
-        return {key: spoilt(item, rng) for key, item in value.items()}
-    return [spoilt(item, rng) for item in value] if isinstance(value, list) else value
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -17,7 +17,7 @@ _RATES = ("INPUT", "OUTPUT", "CACHE READ", "CACHE WRITE")
 def prices(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="MODEL", help="Without one: your own prices, Anthropic's and OpenAI's."),
+        typer.Argument(metavar="MODEL", help="Without one: your own prices and the main makers'."),
     ] = None,
     as_json: Json = False,
 ) -> None:

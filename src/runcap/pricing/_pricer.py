@@ -248,7 +248,8 @@ class Pricer:
     def _bill_attos(self, request: Request, reply: Reply, usage: Usage) -> int:
         served = self._served(request, reply)
         tier = self._tier(request) if usage.tier in (None, "auto") else usage.tier
-        regional = (usage.region or self._region(request)) not in _NO_REGION
+        # A cloud's regional endpoint costs more, although its replies do not say so.
+        regional = request.region not in _NO_REGION or (usage.region or self._gate.region) not in _NO_REGION
         total = 0
         for part in _parts(usage):
             listing = served

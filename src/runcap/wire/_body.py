@@ -1,19 +1,26 @@
-"""A request body, split around its history so that a known history need not be parsed again."""
+"""A request body, split around its history so that a known history need not be parsed again.
+
+Parsing every body whole would be simpler, but even `jiter` takes 36 ms for a history of 5 MB, before any item
+is fingerprinted. Comparing the known bytes and parsing the rest takes 2 ms in all.
+"""
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from runcap.wire._json import Json, dump
+from runcap.wire._json import Json, dump, parse_object
 from runcap.wire._values import Unreadable
 
 MAX_DEPTH = 200
 TOO_DEEP = f"the request body is nested more than {MAX_DEPTH} levels deep"
 
 _MAX_FALSE_OPENINGS = 8
+_MAX_FALSE_ENDINGS = 8
+_MAX_PINNED_ITEMS = 4
+"""A client that drops its oldest items may keep a few before them, such as the task."""
 _ITEM_START = re.compile(r"[^\s,]")
 _decoder = json.JSONDecoder()
 
@@ -37,6 +44,8 @@ class Body:
     opening: Opening | None = None
     end: int = 0
     skipped: int = 0
+    dropped: list[Any] | None = None
+    """If the skipped bytes are an earlier history less some of its oldest items, those items."""
 
     @property
     def history(self) -> memoryview:
@@ -102,6 +111,37 @@ def split(raw: bytes, opening: Opening, skip: int = 0) -> Body | None:
     while raw[stop - 1] in b" \t\r\n":
         stop -= 1
     return Body(raw, opening.fields | after, items[1:] if skip else items, opening, stop, skip)
+
+
+def split_slid(raw: bytes, opening: Opening, earlier: memoryview) -> Body | None:
+    """Parse only what is new in a history that begins as `earlier` does, less some of its old items."""
+    ending, text = bytes(earlier[-256:]), str(earlier, "utf-8")
+    limit = opening.start + len(earlier) - 1
+    for _ in range(_MAX_FALSE_ENDINGS):
+        limit = raw.rfind(ending, opening.start, limit) + len(ending) - 1
+        if (kept := limit + 1 - opening.start) < len(ending):
+            return None
+        if (dropped := _dropped(memoryview(raw)[opening.start : limit + 1], earlier, text)) is not None:
+            body = split(raw, opening, kept)
+            return body and replace(body, dropped=dropped)
+    return None
+
+
+def _dropped(kept: memoryview, earlier: memoryview, text: str) -> list[Any] | None:
+    """The run of items that `earlier`, whose text is given, has lost to become `kept`, if it is no more."""
+    gap, at, data = len(earlier) - len(kept), 0, bytes(kept)
+    for _ in range(_MAX_PINNED_ITEMS + 1):
+        pinned = len(text[:at].encode())
+        if not data.startswith(earlier[:pinned]):
+            break
+        if data.startswith(earlier[pinned + gap :], pinned):
+            # This parses only if the gap is whole items, each with its comma.
+            wrapped = parse_object(b'{"":[%b{}]}' % bytes(earlier[pinned : pinned + gap]))
+            return wrapped[""][:-1] if wrapped and len(wrapped) == 1 else None
+        first = _ITEM_START.search(text, at)
+        following = first and _ITEM_START.search(text, _decoder.raw_decode(text, first.start())[1])
+        at = following.start() if following else len(text)
+    return None
 
 
 def parse_whole(raw: bytes, key: str, as_items: Callable[[object], list[Any]]) -> Body:

@@ -4,17 +4,18 @@ A history is identified by a chain of hashes, one link per item, so each of its 
 The request that a new one continues is the one remembered under the last link that is known. The latest
 body of each conversation is also kept as bytes: a body that starts with them is parsed only from there.
 Clients move their cache markers along the last few items, so with markers a shorter start is kept as well.
+A long history that slides, losing its oldest items as it grows, is recognised by its bytes too.
 """
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from runcap.wire._body import TOO_DEEP, Body, find_opening, fingerprint, parse_whole, split
+from runcap.wire._body import TOO_DEEP, Body, find_opening, fingerprint, parse_whole, split, split_slid
 from runcap.wire._bound import Bound, Setup, bound
 from runcap.wire._estimate import InputEstimate
 from runcap.wire._json import Json, as_dicts, as_text
-from runcap.wire._models import Model, is_openai, model_at
+from runcap.wire._models import Model, model_at, model_behind
 from runcap.wire._protocol import Protocol
 from runcap.wire._recent import Recent, lock
 from runcap.wire._request import Conversation, Endpoint, Request
@@ -29,6 +30,9 @@ _MEMORY_BYTES = 2_000
 """About what one remembered request takes."""
 _MARKED_ITEMS = 4
 _HEAD_BYTES = 512
+_MIN_SLIDING_BYTES = 64_000
+"""A smaller history is parsed again sooner than it is searched."""
+_MAX_SLIDING_TRIES = 4
 
 _LONG_LIFETIME = re.compile(rb'"ttl"\s*:\s*"\d+h"')
 _CACHES: tuple[Literal["short", "long"] | None, ...] = (None, "short", "long")
@@ -84,7 +88,7 @@ class Conversations:
             request = self._read(endpoint, body) if has_history else _read_alone(endpoint, body)
         except RecursionError:
             raise Unreadable(TOO_DEEP) from None
-        request.region, request.stops_when_closed = endpoint.region, endpoint.row.stops_when_closed
+        request.region = endpoint.region
         endpoint.protocol.read_options(request)
         request.refresh()
         return request
@@ -136,6 +140,9 @@ class Conversations:
             )
         with lock:
             before = replace(earlier.bound) if earlier else None
+        if before and body.dropped:
+            dropped_tokens = 0 if start else protocol.estimate_items(body.dropped, before.setup.model).tokens
+            before.history, before.cached_tokens = before.history + InputEstimate(-dropped_tokens), 0
         steps, pending = follow(earlier.pending if earlier else Pending(), protocol.events(items))
         carried = known or stored
         marked = _cache(body.history[body.skipped :], protocol)
@@ -173,6 +180,13 @@ class Conversations:
                 and (body := split(raw, opening, len(history)))
                 and not protocol.stored_history(body.fields)[0]
             ):
+                return body, known
+        # What was unbounded may have been dropped, and only a whole parse would tell.
+        long = [one for one in bodies if one.root == root and len(one.history) >= _MIN_SLIDING_BYTES]
+        for known in long[:_MAX_SLIDING_TRIES]:
+            seen = known.memory.bound.history
+            body = None if seen.unbounded or seen.doubt else split_slid(raw, opening, known.history)
+            if body and not protocol.stored_history(body.fields)[0]:
                 return body, known
         return split(raw, opening) or parse_whole(raw, key, protocol.as_items), None
 
@@ -236,9 +250,7 @@ def _model(endpoint: Endpoint, fields: Json) -> tuple[str, Model]:
     if max(len(name), len(stated)) > MAX_MODEL_CHARS or not (name + stated).isprintable():
         raise Unreadable(f"the model's name is not printable text of at most {MAX_MODEL_CHARS} characters")
     price = endpoint.prices.get(name)
-    # A deployment's name need not tell its model, and then the body's is the best guess.
-    real = (price and price.like) or (name if is_openai(name) else stated or name)
-    return name, model_at(real, endpoint.row)
+    return name, model_at((price and price.like) or model_behind(name, stated), endpoint.row)
 
 
 def _cache(data: bytes | memoryview, protocol: Protocol) -> int:

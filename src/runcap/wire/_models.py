@@ -11,7 +11,7 @@ DEFAULT_IMAGE_MODEL = "gpt-image-2.6-sunburst"
 _OPENAI = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt-|codex-|computer-use|o\d+(-|:|$))")
 _ANTHROPIC_OR_GOOGLE = re.compile(r"(^|[./])(claude|gemini)")
 _MAKES_IMAGES = re.compile(r"gemini.*(image|banana|omni)")
-_CLOUD_PREFIX = re.compile(r"^(arn:.*/)?([a-z-]+\.){1,2}(?=[a-z])")
+_CLOUD_PREFIX = re.compile(r"^(arn:.*/)?((ai21|[a-z-]+)\.){1,2}(?=[a-z])")
 """Bedrock puts a region and a maker before a model's own name."""
 _SEARCHES = re.compile(r"-search-(preview|api)|deep-research|:online$|(^|/)(compound|sonar)(-|$)")
 _PICKED_BY_ROUTER = re.compile(r"(^|/)(auto|model-router)$")
@@ -67,6 +67,11 @@ def model_at(name: str, host: Host) -> Model:
     # These makers keep adding fields that spend. A self-hosted server's own fields only steer its sampling.
     strict = host.strict or is_openai(name.rpartition("/")[2]) or bool(_ANTHROPIC_OR_GOOGLE.search(name))
     return Model(name, strict, image_tokens, host.is_router or bool(_PICKED_BY_ROUTER.search(name)))
+
+
+def model_behind(deployment: str, stated: str) -> str:
+    """A deployment's name need not tell its model, and then the one in the body is the best guess."""
+    return deployment if is_openai(deployment) or not stated else stated
 
 
 def is_openai(model: str) -> bool:

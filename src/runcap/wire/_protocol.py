@@ -87,6 +87,8 @@ class Protocol(ABC):
     """Stored with each call. It starts with the maker's name."""
     paths: ClassVar[re.Pattern[str]]
     """Searched for in a decoded path. A group named `model` or `deployment` outranks the body's model."""
+    free_paths: ClassVar[str] = ""
+    """A pattern for its paths that cost nothing, such as the one that counts tokens."""
     read_headers: ClassVar[tuple[str, ...]] = ()
     """The request headers that can change the bill."""
     history_field: ClassVar[str] = "messages"

@@ -89,8 +89,6 @@ class Request:
 
     # These are set by the protocol.
     stream: bool = False
-    stops_when_closed: bool = False
-    """Whether closing its stream stops the model and the bill."""
     unmetered: str | None = None
     """The name of a mode whose usage never comes back in the reply."""
     choices: int = 1
@@ -110,6 +108,11 @@ class Request:
     @property
     def protocol(self) -> Protocol:
         return self.endpoint.protocol
+
+    @property
+    def stops_when_closed(self) -> bool:
+        """Whether closing its stream stops the model and the bill."""
+        return self.endpoint.row.stops_when_closed
 
     @property
     def expected_tokens(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import unquote
 
-from runcap._hosts import HOSTS, Host, listed_host
+from runcap._hosts import ACCOUNT_HEADERS, HOSTS, Host, listed_host
 from runcap._settings import Settings
 from runcap.wire._json import parse_object
 from runcap.wire._protocol import Protocol
@@ -17,12 +17,11 @@ from runcap.wire.protocols import PROTOCOLS
 _READ_ONLY = ("GET", "HEAD", "DELETE", "OPTIONS")
 _ENDS_WORK = re.compile(r"[/:](cancel|archive|pause|stop|hangup|reject)$")
 _FREE = re.compile(
-    r"/(count[_-]tokens(:rawPredict)?|input_tokens|moderations|oauth2?(/v[\d.]+)?/token|models|chat/completions/[^/]+"
-    r"|files|uploads(/[^/]+/(parts|complete))?|conversations(/conv_[^/]+(/items)?)?)$"
-    r"|:(countTokens|computeTokens|fetchPredictOperation)$"
+    r"/(moderations|oauth2?(/v[\d.]+)?/token|models|files|uploads(/[^/]+/(parts|complete))?)$"
     r"|(^|/v1)/(organizations?|projects/[^/]+/(groups|roles|users)|compliance|user_profiles|webhook_endpoints"
     r"|vaults|tunnels|memory_stores|skills|fine_tuning/checkpoints)(/|$)"
 )
+_FREE_BESIDE_PROTOCOLS = {one.free_paths for one in PROTOCOLS.values() if one.free_paths}
 _NAMES = {
     "batches": "batches",
     "audio": "audio",
@@ -47,7 +46,6 @@ _RESOURCE = re.compile(
     r".*:([a-zA-Z]+)$|.*/(?:v\d\w*|locations/[^/]+)/([a-zA-Z_-]+)(?:/|$)|.*/([a-zA-Z_-]+)(?:/|$)"
 )
 """A path's verb, or else the part after its version or location, or else the last part that is no id."""
-_KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project")
 _SIGNATURE = re.compile(r"AWS4-\S+ Credential=([^/]*)")
 
 
@@ -66,7 +64,7 @@ def route(
     authorization = headers.get("authorization", "")
     # A signature differs with each request, so only the id of its key tells the account.
     signature = _SIGNATURE.match(authorization)
-    keys = [signature[1] if signature else authorization, *map(headers.get, _KEY_HEADERS)]
+    keys = [signature[1] if signature else authorization, *map(headers.get, ACCOUNT_HEADERS)]
     return Endpoint(
         protocol,
         host.lower(),
@@ -129,7 +127,8 @@ def _match(path: str, paid_paths: str | None) -> tuple[Protocol, dict[str, str]]
     parts = plain.split("/")
     # A file added to a vector store is paid for by the day, unlike a plain upload.
     is_paid = "vector_stores" in parts or (paid_paths and re.search(paid_paths, plain))
-    if _ENDS_WORK.search(plain) or (_FREE.search(plain) and not is_paid):
+    is_free = _FREE.search(plain) or any(re.search(one, plain) for one in _FREE_BESIDE_PROTOCOLS)
+    if _ENDS_WORK.search(plain) or (is_free and not is_paid):
         return None
     resource = _RESOURCE.match(plain)
     word = resource[resource.lastindex or 0][:40] if resource else "other"

@@ -17,6 +17,7 @@ _EXCEPTIONS = {403: "AccessDenied", 404: "ResourceNotFound", 429: "Throttling"}
 
 
 class BedrockProtocol(Protocol):
+    free_paths = r"/count-tokens$"
     always_strict = True
     surcharges_writes = True
     uses_account_tier = False
@@ -26,7 +27,6 @@ class BedrockProtocol(Protocol):
 
     def read_bedrock_options(self, request: Request, tier: object, latency: object) -> None:
         request.stream = request.endpoint.path.endswith("-stream")
-        request.stops_when_closed = False
         request.tier = bedrock_tier(tier, latency)
         if request.stream and find_spec("botocore") is None:
             raise Unreadable(

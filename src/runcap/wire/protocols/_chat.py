@@ -25,7 +25,7 @@ _SAFE = SafeFields(
         top_logprobs tools tool_choice functions function_call parallel_tool_calls response_format
         reasoning_effort reasoning thinking verbosity modalities=text|audio audio prediction moderation
         store metadata user service_tier safety_identifier prompt_cache_key prompt_cache_options
-        prompt_cache_retention cache_control""",
+        prompt_cache_retention cache_control user_security_context""",
     messages="""role content name refusal audio tool_calls tool_call_id function_call annotations parsed
         cache_control reasoning reasoning_content reasoning_details thinking_blocks extra_content
         provider_specific_fields""",
@@ -68,6 +68,7 @@ _PIECEWISE = frozenset(
 class Chat(Protocol):
     name = "openai-chat"
     paths = re.compile(r"(/deployments/(?P<deployment>[^/]+))?/chat/completions$")
+    free_paths = r"/chat/completions/[^/]+$"
     cap_fields = (_NEW_CAP, _OLD_CAP)
     safe_fields = _SAFE
     neutral_fields = names(

@@ -23,12 +23,13 @@ class VertexMessages(Messages):
     paths = re.compile(
         r"/publishers/anthropic/models/(?!count-tokens:)(?P<model>[^/:]+):(streamR|r)awPredict$"
     )
+    free_paths = r"/count-tokens:rawPredict$"
 
     def read_options(self, request: Request) -> None:
         super().read_options(request)
+        request.stream = request.endpoint.path.endswith("streamRawPredict")
         location = _LOCATION.search(request.endpoint.path)
         request.region = location[1] if location else None
-        request.stops_when_closed = False
 
     def count_call(self, request: Request) -> CountCall | None:
         if super().count_call(request) is None:

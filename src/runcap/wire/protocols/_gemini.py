@@ -89,6 +89,7 @@ class GoogleProtocol(Protocol):
     always_strict = True
     caches_unasked = True
     uses_account_tier = False
+    free_paths = r":(countTokens|computeTokens|fetchPredictOperation)$"
     read_headers = (_TIER_HEADER,)
 
     def error(self, message: str, code: str, status: int, is_stop: bool) -> Json:

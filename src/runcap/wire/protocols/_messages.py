@@ -91,6 +91,7 @@ class Messages(Protocol):
     name = "anthropic-messages"
     # The Assistants API has messages too, in its threads.
     paths = re.compile(r"^(?!.*/threads/[^/]+/messages$).*/messages$")
+    free_paths = r"/count_tokens$"
     cap_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
     safe_fields = _SAFE
     neutral_fields = names(

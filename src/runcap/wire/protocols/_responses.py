@@ -15,19 +15,21 @@ from runcap.wire._steps import Event, Heard, Returned, Said, content_text, origi
 from runcap.wire._values import BodyForm, CountCall, Ending, Reply, Tokens, ToolCall, Usage
 
 # Left out on purpose: `multi_agent`, `reasoning.experimental`, pro mode, tools that a program may call,
-# and the access programs that are priced as other models.
+# and the access programs that are priced as other models. Some that the SDK lacks are sent by Codex.
 _SAFE = SafeFields(
     body="""model input instructions max_output_tokens max_tool_calls stream stream_options temperature
         top_p top_logprobs tools tool_choice parallel_tool_calls reasoning text include store truncation
         metadata client_metadata user safety_identifier service_tier prompt_cache_key prompt_cache_options
         prompt_cache_retention previous_response_id conversation context_management moderation image
-        access_programs storage_routing""",
+        access_programs storage_routing request_country""",
     input="""id role content status phase agent name namespace call_id arguments parsed_arguments input
         output async caller created_by execution tools summary encrypted_content reasoning text action
         actions operation environment max_output_length pending_safety_checks acknowledged_safety_checks
-        deadline reason current_time server_label approval_request_id error""",
+        deadline reason current_time server_label approval_request_id error author recipient
+        encrypted_function_args internal_chat_message_metadata_passthrough""",
     content__output__summary="""text refusal annotations logprobs parsed prompt_cache_breakpoint image_url
-        audio_url file_url file_data file_id filename detail format stdout stderr outcome created_by""",
+        audio_url file_url file_data file_id filename detail format stdout stderr outcome encrypted_content
+        created_by""",
     tools__definition="""name description parameters output_schema strict async defer_loading format tools
         allowed_callers=direct execution environment display_width display_height add remove replace
         input_schema annotations""",
@@ -38,7 +40,7 @@ _SAFE = SafeFields(
     format="name description schema strict syntax definition sample_rate",
     tool_choice="name mode tools server_label",
     prompt_cache_options__prompt_cache_breakpoint="mode ttl prewarm comparison_response_id",
-    stream_options="include_obfuscation include_usage",
+    stream_options="include_obfuscation include_usage reasoning_summary_delivery",
     context_management="compact_threshold",
     conversation="id",
     moderation="model policy",
@@ -63,8 +65,9 @@ _CLIENT_TOOLS = {
 }
 # Items and parts that hold all that they stand for, in clear or encrypted.
 _SHOWN = re.compile(
-    r"message|(input_|output_|summary_|reasoning_)?text|refusal|compaction|reasoning_deadline"
-    r"|(function|custom_tool|computer|shell|local_shell|apply_patch|clock)_call(_output)?|current_time_reminder"
+    r"(agent_)?message|encrypted_content|(input_|output_|summary_|reasoning_)?text|refusal|compaction"
+    r"|reasoning_deadline|current_time_reminder"
+    r"|(function|custom_tool|computer|shell|local_shell|apply_patch|clock)_call(_output)?"
     r"|tool_search_(call|output)|additional_tools|mcp_(call|list_tools|approval_request)|configuration_update"
 )
 _MEDIA = {
@@ -92,6 +95,7 @@ _GENERATED = ("text.delta", "arguments.delta", "input.delta", "refusal.delta", "
 class Responses(Protocol):
     name = "openai-responses"
     paths = re.compile(r"(/deployments/(?P<deployment>[^/]+))?/responses(/compact)?$")
+    free_paths = r"/(input_tokens|conversations(/conv_[^/]+(/items)?)?)$"
     history_field = "input"
     cap_fields = ("max_output_tokens",)
     safe_fields = _SAFE
