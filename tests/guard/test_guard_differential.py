@@ -1,0 +1,341 @@
+"""A program that works without runcap works the same under a roomy cap, and is charged about its bill.
+
+Each seed makes a program of streams, early closes, faults, retries, threads and tasks.
+It runs bare, then guarded. For a long run: python tests/guard/test_guard_differential.py SEEDS [FIRST_SEED]
+"""
+
+import asyncio
+import gc
+import os
+import random
+import re
+import sys
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import islice, zip_longest
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from guarded import APIS, create, holds, noise, resolved
+from sdks import bedrock, gemini
+from support import wait_until
+
+import runcap
+from runcap.store import close_stores
+from runcap.testing import FakeProvider, Fault, Reply, ToolCall, scratch
+
+ALL_APIS = (*APIS, "gemini", "bedrock-converse")
+INPUT_USD, OUTPUT_USD = Decimal("3e-6"), Decimal("15e-6")
+SETTINGS = 'prices."*" = { input = 3, output = 15, cache_read = 3, cache_write = 3 }\n'
+STOPPING_HOST = 'hosts."127.0.0.1".like = "{}"\n'
+BREAKER_FAILURES = 5
+FRAMING_TOKENS = 2_000
+"""The most that a hold adds to a prompt's bytes, for what the provider wraps around it."""
+INTERRUPTED_TOKENS, INTERRUPTED_SECONDS = 5_000, 5
+"""The most output that a stream which was open this long may be charged beyond its bill."""
+REJECTIONS = (Fault.status(400), Fault.status(404))
+NO_BACKOFF = {
+    "anthropic._base_client.INITIAL_RETRY_DELAY": 0.001,
+    "openai._base_client.INITIAL_RETRY_DELAY": 0.001,
+    "botocore.retries.standard.ExponentialBackoff.delay_amount": lambda *_: 0.001,
+}
+seen = Counter()
+
+
+@dataclass
+class Call:
+    """One use of an SDK, with what the provider does at each attempt."""
+
+    name: str
+    api: str
+    model: str
+    cap: int
+    prompt_tokens: int
+    stream: bool
+    retries: int
+    close_after: int | None
+    attempts: list = field(repr=False)
+    seconds: float = field(default=0, repr=False)
+    got: list = field(default_factory=list, repr=False)
+
+    def connect(self, fake, is_async):
+        if self.api == "gemini":
+            retries = {"attempts": self.retries + 1, "initial_delay": 0.001, "max_delay": 0.001}
+            return gemini(api_key="fake-key", http_options={"retry_options": retries})
+        if self.api == "bedrock-converse":
+            return bedrock(attempts=self.retries + 1)
+        make = getattr(fake, "async_" * is_async + self.api.partition("-")[0])
+        return make(max_retries=self.retries, timeout=60)
+
+    def start(self, client, is_async):
+        text = f"{self.name} {noise(self.prompt_tokens, self.name)}"
+        if self.api == "gemini":
+            models = client.aio.models if is_async else client.models
+            generate = models.generate_content_stream if self.stream else models.generate_content
+            return generate(model=self.model, contents=text, config={"max_output_tokens": self.cap})
+        if self.api == "bedrock-converse":
+            messages = [{"role": "user", "content": [{"text": text}]}]
+            asked = {"modelId": self.model, "messages": messages, "inferenceConfig": {"maxTokens": self.cap}}
+            return client.converse_stream(**asked)["stream"] if self.stream else client.converse(**asked)
+        history = [{"role": "user", "content": text}]
+        return create(client, self.api, history, self.cap, self.model, stream=self.stream)
+
+
+class Program:
+    def __init__(self, seed):
+        self.random = pick = random.Random(seed)
+        self.host_stops = pick.random() < 0.5
+        self.apis = pick.choice((APIS[:1], APIS[1:])) if self.host_stops else ALL_APIS
+        # With a model each, calls are judged one by one. With one for all, they share what runcap learns.
+        self.models = pick.choice((1, 100))
+        self.faults_left = BREAKER_FAILURES - 1
+        self.calls = {}
+        self.phases = [
+            (pick.choice((in_turn, in_threads, in_tasks)), [self._call() for _ in range(pick.randint(1, 4))])
+            for _ in range(pick.randint(1, 2))
+        ]
+
+    def _call(self):
+        pick, number = self.random, len(self.calls)
+        stream, retries = pick.random() < 0.7, pick.randint(0, 2)
+        api = pick.choice(self.apis)
+        closes = stream and pick.random() < 0.45
+        call = self.calls[f"call{number}"] = Call(
+            name=f"call{number}",
+            api=api,
+            model=f"model{number % self.models}",
+            cap=pick.choice((256, 4_096, 64_000)),
+            prompt_tokens=pick.choice((5, 300, 3_000)),
+            stream=stream,
+            retries=retries,
+            close_after=pick.randint(1 if api == "gemini" else 0, 5) if closes else None,
+            attempts=[self._attempt(closes) for _ in range(retries + 1)],
+        )
+        return call
+
+    def _attempt(self, closes):
+        pick = self.random
+        reply = pick.choice(
+            (Reply("Né à Paris."), Reply("Yes.", thinking="Hm."), Reply(tool_calls=[ToolCall("f", {"n": 1})]))
+        )
+        if pick.random() < 0.15:
+            return pick.choice((*REJECTIONS, Fault.status(429)))
+        if self.faults_left and pick.random() < 0.35:
+            self.faults_left -= 1
+            at = pick.choice((0, 0.5, 1))
+            return pick.choice(
+                (
+                    Fault.status(pick.choice((500, 503, 529))),
+                    Fault.drop(reply),
+                    Fault.cut(reply, at=at),
+                    Fault.polite_cut(reply, at=at),
+                    Fault.stream_error(reply, at=at),
+                )
+            )
+        if closes:
+            return Fault.endless() if self.host_stops else Reply("word " * 40, output_tokens=250, pace=0.001)
+        return reply
+
+    @property
+    def settings(self):
+        like = "anthropic" if "anthropic-messages" in self.apis else "openai"
+        return SETTINGS + STOPPING_HOST.format(like) * self.host_stops
+
+    def run(self, wrap):
+        """What each call gave its caller, and what the provider did and billed at each attempt."""
+        attempts = defaultdict(list)
+
+        def script(request):
+            call = self.calls[request.last_user_text.split()[0]]
+            made = attempts[call.name]
+            # A request that was rejected is rejected again, in whatever form runcap resends it.
+            is_rejected = made and made[-1][0] in REJECTIONS
+            item = made[-1][0] if is_rejected else next(islice(call.attempts, len(made), None), "One more.")
+            made.append((item, request))
+            return item
+
+        host = {"tokens_per_second": 300, "close_lag": 0.5} if self.host_stops else {}
+        with FakeProvider(script, **host) as fake, mock.patch.dict(os.environ, fake.env):
+            for run_phase, calls in self.phases:
+                run_phase(fake, wrap, calls)
+            assert len(fake.requests) == sum(map(len, attempts.values())), "A request was rejected."
+        return {name: call.got for name, call in self.calls.items()}, attempts
+
+
+def plain(value):
+    """A reply, an event or an error, without what is random or depends on the time."""
+    if isinstance(value, Exception):
+        text = f"{type(value).__name__}: {value}"
+    elif isinstance(value, dict):
+        text = repr(sorted((value | {"ResponseMetadata": None}).items()))
+    else:
+        text = value.model_dump_json(exclude_none=True, exclude={"sdk_http_response"}, warnings=False)
+    return re.sub(r'[0-9a-f]{12,}|"created(_at)?":[\d.]+|(?<=127.0.0.1):\d+', "", text)
+
+
+@contextmanager
+def recording(call):
+    """Gives the list that a call's replies or events go into, and adds its error to them."""
+    got, began = [], time.monotonic()
+    try:
+        yield got
+    except Exception as error:
+        got.append(error)
+    call.seconds, call.got = time.monotonic() - began, [plain(each) for each in got]
+
+
+def make_call(call, client):
+    with recording(call) as got:
+        reply = call.start(client, is_async=False)
+        if call.stream:
+            with closing(reply):
+                got.extend(islice(reply, call.close_after))
+        else:
+            got.append(reply)
+
+
+async def make_async_call(call, client):
+    if call.api == "bedrock-converse":
+        return await asyncio.to_thread(make_call, call, client)
+    with recording(call) as got:
+        reply = await call.start(client, is_async=True)
+        if not call.stream:
+            return got.append(reply)
+        try:
+            while len(got) != call.close_after and (event := await anext(reply, None)):
+                got.append(event)
+        finally:
+            await (reply.aclose() if call.api == "gemini" else reply.close())
+
+
+def wait_for_background_reads():
+    """A closed stream may still be read to its end, which needs its client to stay open."""
+    wait_until(lambda: not holds())
+
+
+def in_turn(fake, wrap, calls):
+    in_threads(fake, wrap, calls, threads=1)
+
+
+def in_threads(fake, wrap, calls, threads=4):
+    clients = [call.connect(fake, is_async=False) for call in calls]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(make_call, calls, map(wrap, clients)))
+    wait_for_background_reads()
+    for client in clients:
+        client.close()
+
+
+def in_tasks(fake, wrap, calls):
+    async def main():
+        clients = [call.connect(fake, is_async=True) for call in calls]
+        await asyncio.gather(*map(make_async_call, calls, map(wrap, clients)))
+        if any(call.api == "gemini" and call.stream for call in calls):
+            gc.collect()  # Google's async client lets go of an unfinished stream only when it is collected.
+        await asyncio.to_thread(wait_for_background_reads)
+        for call, client in zip(calls, clients, strict=True):
+            await resolved(client.aio.aclose() if call.api == "gemini" else client.close())
+
+    asyncio.run(main())
+
+
+def input_bound(request):
+    return (request.size + FRAMING_TOKENS) * INPUT_USD
+
+
+def hold_of(call, request):
+    return input_bound(request) + call.cap * OUTPUT_USD
+
+
+def most_charged(program, call, item, request):
+    """The kind of an attempt's ending, and the most that the design lets it be charged."""
+    fault = item.kind if isinstance(item, Fault) and item.kind != "endless" else None
+    if fault == "status":
+        return "refused", 0
+    if not fault and call.close_after is None:
+        return "whole", request.usd
+    if not fault and not program.host_stops:
+        return "closed and read on", request.usd
+    if call.stream and program.host_stops:
+        extra = INTERRUPTED_TOKENS * max(Decimal(call.seconds / INTERRUPTED_SECONDS), 1)
+        ceiling = input_bound(request) + (request.output_tokens + extra) * OUTPUT_USD
+        return "broken" if fault else "closed", min(ceiling, hold_of(call, request))
+    return "lost", hold_of(call, request)
+
+
+def each_attempt(program, attempts):
+    return [(program.calls[name], *attempt) for name, made in attempts.items() for attempt in made]
+
+
+def check(seed):
+    program = Program(seed)
+    with scratch(program.settings), ExitStack() as stack:
+        stack.callback(close_stores)
+        for name, value in NO_BACKOFF.items():
+            stack.enter_context(mock.patch(name, value))
+        expected, bare = program.run(lambda client: client)
+        # There is room for every charge and one hold, so calls that run together may have to take turns.
+        made = each_attempt(program, bare)
+        usd = sum(most_charged(program, *each)[1] for each in made)
+        usd += max(hold_of(call, request) for call, _, request in made)
+        with runcap.cap(usd=round(usd, 4)) as run:
+            results, guarded = program.run(run.guard)
+            recorded = run.calls
+
+    for name, call in program.calls.items():
+        for got, due in zip_longest(results[name], expected[name]):
+            assert got == due, f"{call} gave {got} in place of {due}."
+        sent = [[item for item, _ in made[name] if item not in REJECTIONS] for made in (guarded, bare)]
+        assert sent[0] == sent[1], f"{call} was sent more or less often."
+    billed, allowed, charged = Counter(), Counter(), Counter()
+    for call, item, request in each_attempt(program, guarded):
+        kind, most = most_charged(program, call, item, request)
+        billed[call.model] += request.usd
+        allowed[call.model] += most
+        seen.update((kind, call.api))
+    for each in recorded:
+        charged[each.model] += each.usd
+    for model in billed:
+        calls = [call for call in program.calls.values() if call.model == model]
+        facts = f"${charged[model]} was charged for {calls}, which is"
+        assert billed[model] <= charged[model], f"{facts} below the bill of ${billed[model]}."
+        assert charged[model] <= allowed[model], f"{facts} further above the bill than ${allowed[model]}."
+    seen.update(run_phase.__name__ for run_phase, _ in program.phases)
+    seen.update(calls=len(program.calls), retries=len(made) - len(program.calls))
+
+
+def test_programs_end_the_same_under_a_roomy_cap():
+    seen.clear()
+    for seed in range(25):
+        print("Seed", seed)
+        check(seed)
+    kinds = ("whole", "refused", "closed", "closed and read on", "broken", "lost", "retries")
+    assert all(seen[kind] for kind in (*kinds, *ALL_APIS, "in_turn", "in_threads", "in_tasks"))
+
+
+@pytest.mark.parametrize(("output_price", "finding"), [(14, "below the bill"), (16, "above the bill")])
+def test_a_wrong_charge_is_found(monkeypatch, output_price, finding):
+    monkeypatch.setitem(globals(), "SETTINGS", SETTINGS.replace("15", str(output_price)))
+    with pytest.raises(AssertionError, match=finding):
+        for seed in range(25):
+            check(seed)
+
+
+if __name__ == "__main__":
+    total, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    for seed in range(first, first + total):
+        try:
+            check(seed)
+        except AssertionError as finding:
+            seen["failed"] += 1
+            print(f"Seed {seed}: {finding}", flush=True)
+    print(f"{total} seeds, {time.process_time():.0f} CPU s: {dict(seen)}")
+    sys.exit(1 if seen["failed"] else 0)
