@@ -100,7 +100,7 @@ def hold_seconds(store: Store, holds: int = HOLDS_PER_ROUND) -> float:
     for step in range(holds):
         call = new_call(run, step, time.time(), owner)
         began = time.perf_counter()
-        store.ledger.at([run.id], labels, limits, lambda position, call=call: position.hold(call, None))
+        store.ledger.at([run.id], labels, limits, "", lambda locked, call=call: locked.hold(call, None))
         seconds += time.perf_counter() - began
         store.ledger.settle(call.id, Charge(Outcome.OK, Basis.REPORTED))
     return seconds / holds

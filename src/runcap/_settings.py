@@ -118,6 +118,7 @@ class Limit(_Table):
 
     _source: str = PrivateAttr("")
     _timezone: str | None = PrivateAttr(None)
+    _is_kept: bool = PrivateAttr(False)
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:
@@ -131,6 +132,17 @@ class Limit(_Table):
         """Record where it comes from. Call it once, before the limit is used."""
         self._source, self._timezone = source, timezone
         return self
+
+    @cached_property
+    def kept(self) -> Self:
+        """The same limit, for a run that keeps it whatever its file comes to say."""
+        copy = self.model_copy()
+        copy._is_kept = True
+        return copy
+
+    @property
+    def how_to_raise(self) -> str:
+        return f"raise it in {self._source}{', and start `runcap exec` again' if self._is_kept else ''}."
 
     @cached_property
     def nanos(self) -> int | None:

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import pickle
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -12,6 +11,7 @@ import pytest
 from guarded import HELLO, bare, body, client_for, create, each_api, holds, noise, post, refusal, stored
 
 import runcap
+from runcap.gate._queue import Waiter
 from runcap.testing import Fault, Reply, ToolCall
 
 LONG = Reply(noise(2_000), output_tokens=100_000)
@@ -168,7 +168,10 @@ def test_stop_reaches_descendants_and_calls_that_wait(each_store, fake):
         runcap.stop("nothing")
 
 
-def test_a_waiting_call_is_quoted_again_after_a_dearer_tier(provider):
+def test_a_waiting_call_is_quoted_again_after_a_dearer_tier(provider, monkeypatch):
+    queued, sleep = threading.Event(), Waiter.sleep
+    monkeypatch.setattr(Waiter, "sleep", lambda *arguments: queued.set() or sleep(*arguments))
+
     def call():
         http.post("/v1/responses", json={"model": "gpt-6.1-sol", "input": "Hi", "max_output_tokens": 30_000})
 
@@ -180,7 +183,7 @@ def test_a_waiting_call_is_quoted_again_after_a_dearer_tier(provider):
         pool.submit(call)
         provider.wait_for_requests(1)
         pool.submit(call)
-        time.sleep(0.2)
+        assert queued.wait(60)
         gate.set()
     assert Decimal("0.4") < provider.bill <= Decimal("0.50")
 

@@ -4,13 +4,14 @@ import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import wait_until
 from typer.testing import CliRunner
 
 from runcap.cli import build_app
-from runcap.jobs import Worker, _worker
+from runcap.jobs import Worker, _pauses, _worker
 from runcap.store import dead_letters, open_store
 from runcap.testing import Fault, Reply, ToolCall
 
@@ -47,6 +48,18 @@ class Queue:
 
     def wait_for(self, **states):
         wait_until(lambda: states.items() <= self.states().items())
+
+    def wait_for_sweeps(self):
+        """Until a worker in this process has had five whole chances to start what it may."""
+        sweeps, sweep = [], _pauses.lift_those_over
+        with mock.patch.object(
+            _pauses, "lift_those_over", lambda *a, **k: sweeps.append(1) or sweep(*a, **k)
+        ):
+            wait_until(lambda: len(sweeps) > 5)
+
+    def wait_until_told_to_leave(self):
+        """Until the process that is in the tool `send` knows that its worker is stopping."""
+        wait_until(lambda: set(self.notes("sent")) <= set(self.notes("leaving")))
 
     def dead(self):
         return {letter.key: letter for letter in dead_letters(open_store().database)}

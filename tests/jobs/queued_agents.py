@@ -1,5 +1,6 @@
 """The agents that the tests queue. Each test gets a copy in its working folder."""
 
+import multiprocessing
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import anthropic
 
 import runcap
+from runcap.jobs._runner import _Runner
 
 MODEL = "claude-opus-5-5"
 BRIEF = runcap.Budget(seconds=2)
@@ -18,6 +20,15 @@ BRIEF = runcap.Budget(seconds=2)
 def note(name, text):
     with open(f"{name}.txt", "a") as file:
         file.write(f"{text}\n")
+
+
+def _leave(runner, leave=_Runner.leave):
+    leave(runner)
+    note("leaving", os.getpid())
+
+
+if multiprocessing.parent_process():  # In a job's process, so that a test can see the order to leave arrive.
+    _Runner.leave = _leave
 
 
 def read(page: int) -> str:

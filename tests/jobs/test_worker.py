@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
@@ -46,7 +45,7 @@ def test_a_worker_runs_as_many_jobs_at_once_as_it_may_and_no_more(queue):
         submit("queued:agent", "send", key=name)
     with queue.worker(concurrency=2):
         wait_until(lambda: len(queue.notes("sent")) == 2)
-        time.sleep(0.7)
+        queue.wait_for_sweeps()
         assert queue.states() == {"a": "running", "b": "running", "c": "waiting"}
         Path("go").touch()
         queue.wait_for(a="done", b="done", c="done")
@@ -176,7 +175,7 @@ def test_a_tripwire_pauses_the_queue_until_it_is_reset(each_store, queue, config
     with queue.worker(concurrency=1):
         queue.wait_for(a="paused", b="paused", c="paused")
         Path("runcap.toml").write_text('[[limits]]\nper = "month"\ncalls = 99\nlatch = true')
-        time.sleep(0.7)
+        queue.wait_for_sweeps()
         assert len(provider.requests) == 3
         open_store().ledger.reset()
         queue.wait_for(a="done", b="done", c="done")
@@ -315,7 +314,7 @@ def test_sigterm_saves_the_step_in_flight_and_hands_jobs_back(queue, provider, m
     assert all(socket.raddr and socket.raddr.ip == "127.0.0.1" for socket in sockets)
 
     worker.send_signal(signal.SIGTERM)
-    time.sleep(1.5)
+    queue.wait_until_told_to_leave()
     Path("go").touch()
     assert worker.wait(30) == 0
     assert queue.states() == {"sending": "waiting", "slow": "waiting"}
@@ -338,7 +337,7 @@ def test_sigterm_to_every_process_of_a_worker_still_lets_a_tool_finish(queue):
     family = psutil.Process(worker.pid).children(recursive=True)
     for pid in [worker.pid, *(process.pid for process in family)]:
         os.kill(pid, signal.SIGTERM)
-    time.sleep(1.5)
+    queue.wait_until_told_to_leave()
     Path("go").touch()
     assert worker.wait(30) == 0
     store = open_store()
@@ -388,8 +387,9 @@ def test_no_job_is_lost_with_the_queues_own_file(on_sqlite, queue):
     with queue.worker(concurrency=1) as worker:
         wait_until(lambda: queue.notes("sent"))
         worker.stop()
-        time.sleep(0.5)
+        queue.wait_until_told_to_leave()
         Path("go").touch()
+    assert {path.stat().st_mode & 0o077 for path in on_sqlite.parent.glob("*.queue*")} == {0}
     for path in on_sqlite.parent.glob("*.queue*"):
         path.unlink()
     queue.drain()

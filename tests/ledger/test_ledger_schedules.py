@@ -26,6 +26,7 @@ from runcap.gate._ceilings import Demand, Need
 from runcap.gate._hold import Claim, hold, new_call_id
 from runcap.runs import Plan, open_run
 from runcap.store import Charge, Store, _ledger, open_store
+from runcap.store._database import Clock
 from runcap.testing import scratch
 
 CENT = 10**7
@@ -168,16 +169,11 @@ class Schedule(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.model, self.store, self.patches = Model(), open_store(), ExitStack()
-        self.patches.enter_context(self.clock())
+        self.patches.enter_context(mock.patch.object(Clock, "injected", lambda: self.model.now))
         with self.store.database.transaction() as tx:
             for table in ("runs", "calls", "nested_calls", "periods", "usage", "tripwires", "owners"):
                 tx.run(f"DELETE FROM {table}")
         self.workers = [self.new_worker(), self.new_worker()]
-
-    def clock(self):
-        if not self.store.database.remote:
-            return mock.patch.object(self.store.database, "now", lambda: self.model.now)
-        return mock.patch("runcap.store._postgres._CLOCK", f"SELECT {self.model.now}::float8")
 
     def new_worker(self):
         """Stands for a process: it has a lease of its own, but no thread that would act between steps."""
@@ -292,7 +288,6 @@ class Schedule(RuleBasedStateMachine):
             model.runs[-1].stopped_by = "run"
         else:
             before, model.now = model.now, model.now + event
-            self.patches.enter_context(self.clock())
             for name, seconds in (("hour", HOUR), ("day", DAY)):
                 if before // seconds != model.now // seconds:
                     seen[f"new {name}s"] += 1

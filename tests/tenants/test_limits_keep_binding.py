@@ -83,3 +83,4 @@ def test_an_execs_child_cannot_lift_its_limit_by_an_edit(project, provider):
     """
     done = cli("exec", "--usd", 50, "--", sys.executable, "-c", child, cwd=project("app", 1))
     assert done.returncode == 3 and "$1.00 per day" in done.stderr and not provider.requests
+    assert "start `runcap exec` again" in done.stderr

@@ -92,9 +92,9 @@ def _thresholds(allowance: Allowance, headroom: _Headroom) -> Iterator[Alert]:
             headroom.narrow(unit, level - used)
             continue
         allowed, spent = (counted(n, "call") if unit == Reason.CALLS else dollars(n) for n in (size, used))
-        credit = ", with its credit," if unit == Reason.USD and any(allowance.credit) else ""
+        credit = " (credit included)" if unit == Reason.USD and any(allowance.credit) else ""
         message = (
-            f"The limit of {allowed} {limit.per_words(allowance.value)}{credit} is"
+            f"The limit of {allowed}{credit} {limit.per_words(allowance.value)} is"
             f" {used * 100 // size}% used: {spent} so far."
         )
         if resets_at := allowance.resets_at:

@@ -142,6 +142,8 @@ def _with_figures(message: str, ceiling: Ceiling, run_id: str, trips: bool = Fal
 
 def _stop(ceiling: Ceiling, run_id: str, happened: str, trips: bool, advice: str = "") -> Stopped:
     owner, size = ceiling.owner, _amount(ceiling, ceiling.limit)
+    if isinstance(owner, Allowance) and ceiling.reason == Reason.USD and any(owner.credit):
+        size += " (credit included)"
     if ceiling.overdraft:
         size += f" (with an overdraft of {dollars(ceiling.overdraft)})"
     if isinstance(owner, Allowance):

@@ -66,9 +66,11 @@ class LiveRun:
     def limits(self) -> Sequence[Limit]:
         """The settings files' limits, as they are now."""
         now, first = self.settings.limits_now(), self.settings.limits
-        if self.row.kind == "exec" and now is not first:  # its child can edit those files
-            return (*first, *(limit for limit in now if limit not in first))
-        return now
+        if self.row.kind != "exec":
+            return now
+        # Its child can edit those files, so an edit may add a limit and never lifts one.
+        added = () if now is first else (limit for limit in now if limit not in first)
+        return (*(limit.kept for limit in first), *added)
 
     def call_as(self, labels: Mapping[str, str], tenant: Mapping[str, str]) -> None:
         """Another tenant who joins a run keeps its own labels, and inherits those that it does not give."""

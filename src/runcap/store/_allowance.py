@@ -134,10 +134,10 @@ class Allowance(NamedTuple):
     @property
     def way_on(self) -> str:
         """How to go on once it is used up, unless it has latched."""
-        limit, fix = self.limit, f"raise it in {self.limit.source}."
+        limit, fix = self.limit, self.limit.how_to_raise
         if limit.source == STORED:
             label = shlex.quote(f"{limit.each}={self.value}")
-            fix = f"raise it or add credit: runcap limits credit --label {label} --usd N"
+            fix = f"raise it, or add credit with `runcap limits credit --label {label} --usd N`."
         if resets_at := self.resets_at:
             return f"It starts again at {resets_at:%Y-%m-%d %H:%M %Z}; to go on sooner, {fix}"
         return f"To go on, {fix}"

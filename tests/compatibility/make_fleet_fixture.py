@@ -1,0 +1,78 @@
+"""Writes what a fleet leaves in a store of the present format, on SQLite and on PostgreSQL.
+
+That is a tripped latch, a paused job, a queued job and a stopped run. Existing files are never replaced.
+Run it with `tests` on PYTHONPATH, and for an earlier format that version's `src` too.
+"""
+
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import chdir, closing
+from pathlib import Path
+
+from postgres_server import PostgresServer, binaries
+from support import wait_until
+
+import runcap
+from runcap.jobs import Worker
+from runcap.store import close_stores, open_store
+from runcap.store._schema import MIGRATIONS
+from runcap.testing import FakeProvider, ToolCall, scratch
+
+SETTINGS = 'timezone = "UTC"\n[[limits]]\nper = "day"\neach = "user"\ncalls = {calls}\nlatch = true\n'
+AGENT = '''import runcap
+
+def read(page: int) -> str:
+    """Read a page."""
+    return f"Page {page} says {page * 7}."
+
+agent = runcap.Agent("claude-opus-5-5", [read], name="fleet")
+brief = runcap.Agent("claude-opus-5-5", [read], name="fleet", budget=runcap.Budget(steps=1))
+'''
+
+
+def fill(folder):
+    (folder / "fleet.py").write_text(AGENT)
+    with chdir(folder), FakeProvider(ToolCall("read", {"page": 1})) as fake:
+        os.environ.update(fake.env)
+        runcap.submit("fleet:agent", "Wait for the reset", key="paused", labels={"user": "ada"})
+        assert sys.modules["fleet"].brief.run("Read", key="stopped").status == "stopped"
+        fake.script = "Done."
+        with runcap.cap(key="cap", labels={"user": "ada"}):
+            for _ in range(4):
+                try:
+                    runcap.guard(fake.openai()).responses.create(model="gpt-6.1-sol", input="Hi")
+                except runcap.Stopped as stop:
+                    assert "tripwire" in stop.message
+        worker = Worker(1, drain=False, say=print)
+        (thread := threading.Thread(target=worker.run)).start()
+        wait_until(open_store().jobs.pauses, 300)
+        worker.stop()
+        thread.join()
+        runcap.submit("fleet:agent", "Wait for a worker", key="queued", labels={"user": "bo"})
+    with open_store().database.transaction() as tx:
+        tx.run("DELETE FROM owners")  # These name the machine.
+    close_stores()
+
+
+def main():
+    stem = Path(__file__).absolute().with_name(f"fleet-{len(MIGRATIONS)}")
+    if not (target := stem.with_suffix(".db")).exists():
+        with scratch(SETTINGS.format(calls=3)) as store:
+            fill(store.parent)
+            with closing(sqlite3.connect(store, isolation_level=None)) as connection:
+                connection.execute("VACUUM INTO ?", [str(target)])
+    if not (target := stem.with_suffix(".sql")).exists():
+        with scratch(SETTINGS.format(calls=3)) as store, PostgresServer() as server:
+            os.environ["RUNCAP_STORE"] = server.url()
+            fill(store.parent)
+            command = [binaries() / "pg_dump", "--inserts", "--no-owner", "--schema=runcap", server.url()]
+            dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            target.write_text(re.sub(r"(?m)^(--.*|\\.*|SET .*)?\n", "", dump))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""A fleet's store, as an earlier version left it on each database, is opened by several processes at once."""
+
+import os
+import runpy
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from support import cli, json_lines, python
+
+from runcap._settings import load_settings
+from runcap.jobs import _pauses
+from runcap.store import open_store
+
+HERE = Path(__file__).parent
+MAKER = runpy.run_path(HERE / "make_fleet_fixture.py")
+OPEN = """
+    import sys, runcap.store
+    print(flush=True)
+    sys.stdin.read()
+    print(len(list(runcap.store.open_store().ledger.calls())))
+"""
+
+
+@pytest.fixture(params=sorted(HERE.glob("fleet-*.db")), ids=lambda path: path.stem)
+def old_store(request, each_store, configure, monkeypatch, clock):
+    if each_store == "sqlite":
+        shutil.copy(request.param, os.environ["RUNCAP_STORE"])
+        connection = sqlite3.connect(os.environ["RUNCAP_STORE"])
+        connection.execute("PRAGMA journal_mode = WAL")  # as it was before the fixture was copied from it
+    else:
+        connection = pytest.importorskip("psycopg").connect(os.environ["RUNCAP_STORE"], autocommit=True)
+        connection.execute(request.param.with_suffix(".sql").read_text() + "SET search_path = runcap")
+    with closing(connection):
+        clock.advance(connection.execute("SELECT max(submitted) FROM jobs").fetchone()[0] - clock.now())
+    Path("fleet.py").write_text(MAKER["AGENT"])
+    configure(MAKER["SETTINGS"].format(calls=9))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("fleet", None)
+
+
+def test_a_fleet_goes_on_where_it_was(old_store, provider, command):
+    pytest.importorskip("dbos")
+    read, write = os.pipe()
+    processes = [python(OPEN, stdin=read) for _ in range(3)]
+    for process in processes:
+        process.stdout.readline()
+    os.close(write), os.close(read)
+    assert [process.communicate(timeout=120)[0] for process in processes] == ["4\n"] * 3
+
+    # The tripwire has since moved and been raised, and it is still tripped.
+    store, agent = open_store(), runpy.run_path("fleet.py")["agent"]
+    assert agent.run("Go", labels={"user": "ada"}).scope == "limit:day:user=ada"
+    limits = {
+        one["name"]: one for one in json_lines(command("limits", "--json").out) if one["kind"] == "limit"
+    }
+    assert (limits["day:user=ada"]["used_calls"], limits["day:user=ada"]["tripped"]) == (3, True)
+    assert _pauses.lift_those_over(store, load_settings(), None)
+    assert store.jobs.unfinished() == {"paused": 1, "waiting": 1} and not provider.requests
+
+    resumed = agent.resume(store.runs.find("stopped").id, steps=5)
+    assert resumed.status == "completed" and provider.requests[0].tool_results[0].text == "Page 1 says 7."
+    command("reset")
+    assert cli("worker", "--drain", "--concurrency", 1, timeout=300).returncode == 0
+    assert [store.jobs.state_of("fleet", key) for key in ("paused", "queued")] == ["done", "done"]
+
+
+def test_a_running_process_of_format_1_still_finds_its_tables(on_sqlite, tmp_path):
+    """It names the columns of four tables, and uses the others by position."""
+
+    def columns(path):
+        with closing(sqlite3.connect(path)) as store:
+            tables = [
+                name for (name,) in store.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+            ]
+            return {table: store.execute(f"PRAGMA table_info({table})").fetchall() for table in tables}
+
+    before = columns(shutil.copy(HERE / "fleet-1.db", on_sqlite))
+    open_store()
+    after = columns(on_sqlite)
+    for table, old in before.items():
+        if table in ("runs", "calls", "tool_calls", "jobs"):
+            assert after[table][: len(old)] == old
+        else:
+            assert [column[2:] for column in after[table]] == [column[2:] for column in old], table
