@@ -10,13 +10,11 @@ import argparse
 import json
 import os
 import random
-import re
 import sqlite3
 import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -134,21 +132,6 @@ def log_bytes(store: Store, calls: int) -> float:
     return peak
 
 
-def dashboard_seconds(store: Store) -> tuple[float, float]:
-    """The first load of its 14 days, and the refresh after it."""
-    process, times = start(store, "dashboard", "--port", "0"), []
-    try:
-        [url] = re.findall(r"http://\S+", process.stdout.readline().decode())
-        for _ in range(2):
-            began = time.perf_counter()
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=120).read()
-            times.append(time.perf_counter() - began)
-    finally:
-        process.terminate()
-        process.communicate()
-    return times[0], times[1]
-
-
 def medians(measure: Callable[[int], float]) -> list[float]:
     """The two stores take turns, so that a busy moment hits both."""
     rounds = [[measure(which) for which in (0, 1)] for _ in range(ROUNDS)]
@@ -182,9 +165,6 @@ def main() -> None:
             show("  without its start-up", [reports[0] - bare[0], reports[1] - bare[1]], "s", 1),
             show("runcap log, peak memory", list(map(log_bytes, stores, sizes)), "MB", 1e-6, 1.1),
         ]
-        first, again = zip(*map(dashboard_seconds, stores), strict=True)
-        show("dashboard, first load", list(first), "s", 1)
-        show("dashboard, refresh", list(again), "ms", 1e3)
         for store in stores:
             store.lease.close()
     sys.exit(not all(met))

@@ -14,7 +14,6 @@ from aiohttp import web
 from support import CHROMIUM_NAMES, json_lines
 
 import runcap
-from runcap.cli import main
 from runcap.reports.dashboard._server import application
 from runcap.store import CallRow, RunRow, open_store
 from runcap.store._rows import insert
@@ -24,18 +23,13 @@ HOSTILE = '=1+1 <img src=x onerror="window.owned=1"></script><a href="//x.invali
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
-    """Runs `runcap` in this process, which is quicker than starting one."""
+def command(command):
+    """The shared one, which here also parses what `--json` prints."""
 
     def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["runcap", *arguments])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        out, err = capsys.readouterr()
-        parse = json_lines if arguments[0] == "runs" else json.loads
-        is_json = "--json" in arguments and not exit.value.code
-        return SimpleNamespace(code=exit.value.code, out=out, err=err, json=is_json and parse(out))
+        printed, parse = command(*arguments), json_lines if arguments[0] == "runs" else json.loads
+        printed.json = "--json" in arguments and not printed.code and parse(printed.out)
+        return printed
 
     return run
 

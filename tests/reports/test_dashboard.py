@@ -1,3 +1,4 @@
+import html
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from pages import read
+from pages import paste, read
 from support import agent_on, endless, needs_chromium, python
 
 import runcap
@@ -252,6 +253,11 @@ def test_the_demo_serves_a_scripted_fortnight_and_leaves_nothing_behind(on_sqlit
         assert part in page
     store = Path(re.search(r"view of <code>(.*?)</code>", page)[1])
     assert store.exists()
+
+    # The copied command finds the demo's store, its agent and its scripted model.
+    run = re.search(r'"(/runs/\w+)"', get(f"{demo.url}/runs?q=translate&sort=oldest").text)[1]
+    resume = html.unescape(re.search(r'class="command"><code>(.*?)</code>', get(demo.url + run).text)[1])
+    assert "HTTP 529" in paste(resume, os.environ).stderr
 
     os.kill(demo.process.pid, signal.SIGINT)
     assert demo.process.wait(60) == 0

@@ -2,6 +2,8 @@
 
 import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -10,11 +12,11 @@ from functools import partial
 import httpx2
 import pytest
 from pages import amounts, copy_command, follow, paste, read, refresh, usd
-from support import agent_on, endless, needs_chromium
+from support import agent_on, endless, needs_chromium, wait_until
 
 import runcap
 from runcap.store import JobRow, dead_letters, open_store
-from runcap.testing import Reply
+from runcap.testing import Reply, ToolCall
 
 pytestmark = needs_chromium
 
@@ -103,15 +105,15 @@ def test_the_total_of_a_large_list_follows_its_first_page(on_sqlite, add_runs, v
     add_runs(60, lambda n: {}, nanos=1000)
     with closing(sqlite3.connect(on_sqlite)) as database, database:
         database.execute(
-            "CREATE TEMP TABLE copies AS SELECT a.* FROM calls a, calls, (SELECT 1 FROM calls LIMIT 14)"
+            "CREATE TEMP TABLE copies AS SELECT a.* FROM calls a, calls, (SELECT 1 FROM calls LIMIT 6)"
         )
         database.execute("UPDATE copies SET id = 'copy' || rowid")
         database.execute("INSERT INTO calls SELECT * FROM copies")
 
     page = visit("/alerts")
     assert "Adding up the whole list" in page.goto(f"{page.site}/runs").text()
-    page.wait_for_selector("#total >> text=in 60 runs and 50,460 calls")
-    assert amounts(page, "#facets .of") == [Decimal("0.0505")]
+    page.wait_for_selector("#total >> text=in 60 runs and 21,660 calls")
+    assert amounts(page, "#facets .of") == [Decimal("0.0217")]
 
 
 def test_every_figure_is_the_total_of_the_list_that_it_leads_to(at_noon, provider, ask, backdate, visit):
@@ -236,14 +238,14 @@ def test_customers_balances_are_listed_and_searched(each_store, provider, ask, v
 
 
 def test_in_another_folder_it_shows_the_tripwire_and_which_files_it_read(
-    on_sqlite, provider, configure, tmp_path, monkeypatch, visit
+    on_sqlite, provider, configure, tmp_path, monkeypatch, serve, visit
 ):
     configure('[[limits]]\nper = "month"\ncalls = 1\nlatch = true')
     assert [agent_on().run("Go").status for _ in range(2)] == ["completed", "stopped"]
     (elsewhere := tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(elsewhere)
 
-    page = visit()
+    page = visit(url=serve().url)
     card = page.inner_text("#limits")
     for part in ("Tripped", "1 of 1 call", "No settings file was read", str(elsewhere / "runcap.toml")):
         assert part in card
@@ -256,3 +258,35 @@ def test_in_another_folder_it_shows_the_tripwire_and_which_files_it_read(
     assert paste(page.inner_text(".notice code"), os.environ).returncode == 0
     refresh(page)
     assert not page.locator(".notice").count()
+
+
+def test_runs_that_wait_are_listed_with_the_commands_that_let_them_go_on(provider, command, visit):
+    @runcap.tool(approval=True)
+    def refund(note: str) -> str:
+        return "Refunded."
+
+    provider.script = [ToolCall("refund", {"note": "x" * 900 + "END"}), "Done."]
+    agent = agent_on(tools=[refund])
+    waiting = agent.run("Refund the order")
+    ask = "import openai; openai.OpenAI().responses.create(model='gpt-6.1-sol', input='Hi')"
+    with subprocess.Popen(
+        [sys.executable, "-m", "runcap", "exec", "--wait", "--usd", "0", "--", sys.executable, "-c", ask]
+    ) as paused:
+        try:
+            wait_until(lambda: any(run.is_paused for run in open_store().runs.latest()), 180)
+            page = visit()
+            follow(page, ".notice:has-text('2 runs wait') a")
+            assert page.locator(".entries .badge").all_inner_texts() == [
+                "Paused at a limit",
+                "Waiting for approval",
+            ]
+            assert page.inner_text(".approval pre").endswith("x" * 900 + 'END"}')
+            for line in page.locator(".command code").all_inner_texts()[:2]:
+                assert command(*line.rpartition("runcap ")[2].split()).code == 0
+            assert paused.wait(120) == 0
+        finally:
+            paused.terminate()
+
+    assert agent.resume(waiting.id).tool_counts == {"refund": 1}
+    refresh(page)
+    assert "No run waits" in page.inner_text("main")

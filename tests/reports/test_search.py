@@ -7,7 +7,6 @@ import pytest
 from support import agent_on, endless
 
 import runcap
-from runcap.store import open_store
 from runcap.testing import Fault, Reply, ToolCall
 
 
@@ -81,11 +80,9 @@ def test_nested_runs_add_up_to_the_bill(provider, command):
 
 
 def test_a_labels_spend_comes_from_the_calls(each_store, ask, command):
-    with runcap.cap(key="shared", labels={"user": "ann"}) as run:
-        ask("One")
-        ask("Two " * 100)
-    with open_store().database.transaction() as tx:
-        tx.run("UPDATE calls SET labels = ? WHERE step = 2", ('{"user": "bob"}',))
+    for user, words in [("ann", 1), ("bob", 100)]:
+        with runcap.cap(key="shared", labels={"user": user}) as run:
+            ask("Hello " * words)
 
     for user, call in zip(("ann", "bob"), run.calls, strict=True):
         [listed] = command("runs", "--json", "--label", f"user={user}").json

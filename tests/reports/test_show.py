@@ -150,3 +150,47 @@ def test_an_unknown_run_is_a_usage_error(command):
     printed = command("show", "nothing")
     assert printed.code == 2
     assert "`runcap runs` lists them" in printed.err
+
+
+def test_a_fallback_stands_before_the_call_to_its_model(provider, quick_retries, command):
+    spare = "claude-haiku-5-5"
+    provider.script = lambda request: "Done." if request.model == spare else Fault.status(529)
+    result = agent_on(fallback=[spare]).run("Go")
+
+    *_, fallback, call = command("show", result.id, "--json").json["timeline"]
+    assert (fallback["kind"], call["model"], "history" in fallback) == ("fallback", spare, False)
+    assert f"Fell back from claude-opus-5-5 to {spare}" in command("show", result.id).out
+
+
+def test_a_call_that_waits_is_shown_whole_and_is_no_failure(provider, command):
+    @runcap.tool(approval=True)
+    def send(text: str) -> str:
+        return "Sent."
+
+    provider.script = [
+        Reply("I will send it.", tool_calls=[ToolCall("send", {"text": "x" * 900 + "END"})]),
+        "No.",
+    ]
+    agent = agent_on(tools=[send])
+    result = agent.run("Go")
+    [pending] = result.pending
+
+    text = command("show", result.id).out
+    for part in ("> I will send it.", "x" * 900 + "END", f"runcap approve {result.id} {pending.call_id}"):
+        assert part in text
+    assert command("report", "--json").json["unfinished_runs"] == 0
+    agent.resume(result.id, deny=[pending.call_id])
+    text = command("show", result.id).out
+    assert (": denied" in text, "approv" in text) == (True, False)
+
+
+def test_a_script_is_named_as_the_place_to_resume(provider, tmp_path, command):
+    (script := tmp_path / "mine.py").write_text(
+        "import runcap\ndef look() -> str: return 'Blue.'\n"
+        "runcap.Agent('claude-opus-5-5', [look], budget=runcap.Budget(usd=0)).run('Go', key='k')\n"
+    )
+    subprocess.run([sys.executable, script], check=True, timeout=120)
+
+    words, line = command("show", "k").out.splitlines()[-2:]
+    assert words.startswith(f"Its Agent is defined in {script}.")
+    assert line.startswith('  agent.resume("') and line.endswith('", usd=1)')

@@ -111,7 +111,9 @@ def _print(timeline: Timeline, zone: tzinfo) -> None:
 def _facts(timeline: Timeline, zone: tzinfo) -> dict[str, str | None]:
     run = timeline.run
     used = [
-        dollars(run.spent_nanos) + ("" if run.limit_nanos is None else f" of {dollars(run.limit_nanos)}"),
+        dollars(run.spent_nanos)
+        + ("" if run.limit_nanos is None else f" of {dollars(run.limit_nanos)}")
+        + (f" (with an overdraft of {dollars(run.overdraft_nanos)})" if run.overdraft_nanos else ""),
         counted(run.steps, "step") + ("" if run.limit_steps is None else f" of {run.limit_steps:,}"),
         counted(run.tokens, "token") + ("" if run.limit_tokens is None else f" of {run.limit_tokens:,}"),
         duration(run.seconds_used(timeline.now))

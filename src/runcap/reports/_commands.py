@@ -22,7 +22,7 @@ class WayOn(NamedTuple):
     command: str | None = None
 
 
-class PendingCall(NamedTuple):
+class ApprovalRequest(NamedTuple):
     """A tool call that waits for a person, and the commands that decide it."""
 
     call: ToolRow
@@ -64,7 +64,11 @@ def way_on(run: RunRow, setup: dict[str, Any], job_state: str | None, *, is_goin
     command = resume_command(run, setup)
     whose, _, name = (run.scope or "").partition(":")
     if command is None:
-        return WayOn("To close it and charge what it held:", located("runcap runs")) if run.owner else None
+        return (
+            WayOn("To close it and charge what it held:", located(f"runcap show {run.id}"))
+            if run.owner
+            else None
+        )
     if whose == "ancestor":
         return WayOn(f"It can go on only once the enclosing run {name} does.")
     when = "Once that allows it, resume" if whose in ("limit", "breaker") else "Resume"
@@ -78,9 +82,9 @@ def way_on(run: RunRow, setup: dict[str, Any], job_state: str | None, *, is_goin
     return WayOn(f"{when} it{how}:", located(command, _folder(setup)))
 
 
-def pending_call(call: ToolRow, setup: dict[str, Any]) -> PendingCall:
+def approval_request(call: ToolRow, setup: dict[str, Any]) -> ApprovalRequest:
     commands = (f"runcap {verb} {call.run} {call.approval_id}" for verb in ("approve", "deny"))
-    return PendingCall(call, *(located(command, _folder(setup)) for command in commands))
+    return ApprovalRequest(call, *(located(command, _folder(setup)) for command in commands))
 
 
 def way_on_for(letter: DeadLetter, run: RunRow | None) -> WayOn:

@@ -13,9 +13,9 @@ from runcap._money import dollars, to_usd
 from runcap._status import Basis, Outcome, Reason, Status
 from runcap._text import counted
 from runcap.reports._commands import (
-    PendingCall,
+    ApprovalRequest,
     WayOn,
-    pending_call,
+    approval_request,
     resume_command,
     way_on,
     without_advice,
@@ -78,7 +78,7 @@ class Timeline:
     moments: list[Moment]
     resume: str | None
     way_on: WayOn | None
-    pending: list[PendingCall]
+    pending: list[ApprovalRequest]
     job_state: str | None
     is_silent: bool
     """It is still open, but its process has died or let its lease run out."""
@@ -126,7 +126,7 @@ def read_timeline(store: Store, run: RunRow) -> Timeline:
         moments=moments,
         resume=None if is_going else resume_command(run, setup),
         way_on=way_on(run, setup, job_state, is_going=is_going),
-        pending=[pending_call(call, setup) for call in _undecided(run, moments)],
+        pending=[approval_request(call, setup) for call in _undecided(run, moments)],
         job_state=job_state,
         is_silent=is_silent,
     )
@@ -156,7 +156,8 @@ def _moments(store: Store, run: RunRow, entries: list[Entry]) -> Iterator[Moment
         yield Moment(child.started, "run", None, child)
     for entry in entries:
         if entry.kind in _NOTED:
-            yield Moment(entry.time, entry.kind, entry.body.get("step"), entry)
+            # A fallback is written after the first call to its model, and names the time of that call.
+            yield Moment(entry.body.get("time", entry.time), entry.kind, entry.body.get("step"), entry)
     for call in store.ledger.calls(run.id):
         yield Moment(call.time, "call", call.step if call.run == run.id else None, call)
 
@@ -337,7 +338,7 @@ def _source_fields(source: CallRow | ToolRow | Entry | RunRow, now: float) -> Js
         return tool_fields(source)
     if isinstance(source, RunRow):
         return {"run": run_fields(source, now)}
-    return {name: value for name, value in source.body.items() if name != "history"}
+    return {name: value for name, value in source.body.items() if name not in ("history", "time")}
 
 
 def _utc(time: float) -> datetime:

@@ -29,7 +29,7 @@ SORTS = {
 _END_OF_TIME = 1e12
 _SHORTEST_ID = 4
 # Only a run that others can join has calls with other labels than its own.
-_MAY_BE_SHARED = "runs.key IS NOT NULL OR kind NOT IN ('agent', 'cap')"
+_MAY_BE_SHARED = "kind = 'gateway' OR (runs.key IS NOT NULL AND kind <> 'agent')"
 
 
 class Filter(NamedTuple):

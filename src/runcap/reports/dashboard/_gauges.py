@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from runcap._money import dollars, to_usd
@@ -22,11 +23,31 @@ class Gauge(NamedTuple):
 
     allowance: Allowance
     is_tripped: bool
-    used: str
-    allowed: str
-    left: str
+    of_calls: bool
     share: float
     held_share: float = 0
+
+    @property
+    def used(self) -> str:
+        used = self.allowance.used
+        return f"{used.calls:,}" if self.of_calls else money(used.spent_nanos)
+
+    @property
+    def allowed(self) -> str:
+        """A limit is given exactly, unless credit has made it an odd amount."""
+        if self.of_calls:
+            return counted(self.allowance.limit.calls or 0, "call")
+        return (money if any(self.allowance.credit) else dollars)(self.allowance.nanos or 0)
+
+    @property
+    def left(self) -> str:
+        return f"{self.allowance.left_calls:,}" if self.of_calls else money(self.allowance.left_nanos or 0)
+
+    @property
+    def key(self) -> str:
+        """Tells it from every other gauge."""
+        limit = self.allowance.limit
+        return f"{self.allowance.name} {limit.source} {limit.usd} {limit.calls} {self.of_calls}"
 
 
 class Fullest(NamedTuple):
@@ -63,15 +84,15 @@ class Standing:
 
     def fullest(self) -> list[Fullest]:
         groups = [(gauges, self._view.to("/limits")) for gauges in self.of_files()]
-        seen = {_identity(gauge) for gauges, _ in groups for gauge in gauges}
         count, link = self._store.accounts.count(), self._view.to("/balances", q=None)
         if count > _RANKED_ACCOUNTS and not self._view.wanted.labels:
             return [*(_first_few(*group) for group in groups), Fullest([], count, 0, link)]
-        accounts = self.of_accounts(0, _RANKED_ACCOUNTS) if count else []
-        if gauges := _fullest_first(
-            one for gauges in accounts for one in gauges if _identity(one) not in seen
-        ):
-            groups.append((gauges, link))
+        if count:
+            # Under a label's filter, both lists may have that label's limits from the files.
+            seen = {gauge.key for gauges, _ in groups for gauge in gauges} if self._view.wanted.labels else ()
+            accounts = chain.from_iterable(self.of_accounts(0, _RANKED_ACCOUNTS))
+            if gauges := _fullest_first(gauge for gauge in accounts if gauge.key not in seen):
+                groups.append((gauges, link))
         return [_first_few(*group) for group in groups]
 
     def _tripped_elsewhere(self) -> Iterator[Allowance]:
@@ -103,13 +124,10 @@ class Standing:
                 continue
             used, is_tripped = one.used, any(map(one.is_tripped_by, self.latches))
             if (nanos := one.nanos) is not None:
-                allowed = money(nanos) if any(one.credit) else dollars(nanos)
-                amounts = money(used.spent_nanos), allowed, money(one.left_nanos or 0)
                 shares = (used.spent_nanos / nanos, used.held_nanos / nanos) if nanos else (1, 0)
-                yield Gauge(one, is_tripped, *amounts, *shares)
+                yield Gauge(one, is_tripped, False, *shares)
             if (calls := one.limit.calls) is not None:
-                amounts = f"{used.calls:,}", counted(calls, "call"), f"{one.left_calls:,}"
-                yield Gauge(one, is_tripped, *amounts, used.calls / calls if calls else 1)
+                yield Gauge(one, is_tripped, True, used.calls / calls if calls else 1)
 
     def link_of(self, allowance: Allowance) -> str:
         """The runs whose spend adds up to what it has used."""
@@ -144,10 +162,6 @@ class Standing:
         is_today = (starts, ends) == view.period.span("day", view.now)
         period: dict[str, Change] = {"since": "today"} if is_today else view.between(starts, ends)
         return view.to(**period, **(view.only(f"label:{label}", value) if label else {}), sort="spend")
-
-
-def _identity(gauge: Gauge) -> tuple[str, str, str]:
-    return gauge.allowance.name, gauge.allowance.limit.source, gauge.allowed
 
 
 def _fullest_first(gauges: Iterable[Gauge]) -> list[Gauge]:

@@ -45,7 +45,7 @@ from runcap.store import (
 T = TypeVar("T")
 
 MOST_MOMENTS = 400
-QUICK_CALLS = 50_000
+QUICK_CALLS = 20_000
 """A list over more calls than this is sent at once, and its total follows with its first refresh."""
 
 _RANGES = ("today", "24h", "7d", "14d", "30d", "90d", "all")

@@ -27,6 +27,7 @@ _PARAMETERS = {
 }
 """What each list takes. The page of one run or dead letter takes only `page`."""
 _DEFAULT_SINCE = {"/": "14d", "/spend": "14d"}
+_SPANS = {"all": "all time", "today": "today", "1d": "today", "1h": "last hour", "month": "this month"}
 _CALLS = {"assumed": "assumed charges", "watched": "calls that watch mode would have refused"}
 
 Change = str | int | Sequence[str] | None
@@ -174,12 +175,10 @@ class View:
         """The period in words that can follow a comma, such as "last 7 days"."""
         word, period = self.since.strip().lower(), self.period
         if not self.get("until"):
-            if word[:-1].isdecimal() and word[-1] in "dh":
-                return f"last {word[:-1]} {'days' if word[-1] == 'd' else 'hours'}".replace(
-                    " 1 hours", " hour"
-                )
-            if named := {"all": "all time", "today": "today", "month": "this month"}.get(word):
+            if named := _SPANS.get(word):
                 return named
+            if word[:-1].isdecimal() and word[-1] in "dh":
+                return f"last {word[:-1]} {'days' if word[-1] == 'd' else 'hours'}"
             return f"since {self._moment(period.since, period.since)}"
         first, last = self._moment(period.since, period.since), self._moment(period.until, period.until - 1)
         return f"until {last}" if not period.since else first if first == last else f"{first} to {last}"
