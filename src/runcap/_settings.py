@@ -1,7 +1,6 @@
 """`runcap.toml`: what it may say, where it is found, and how two of them combine."""
 
 import contextlib
-import difflib
 import logging
 import os
 import re
@@ -12,7 +11,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
@@ -32,7 +31,7 @@ from runcap._budget import MAX_COUNT
 from runcap._errors import UsageError
 from runcap._hosts import HOSTS
 from runcap._money import parse_usd, to_nanos
-from runcap._text import printable
+from runcap._settings_mistakes import explain
 
 log = logging.getLogger("runcap")
 
@@ -43,7 +42,6 @@ MAX_FILE_BYTES = 1_000_000
 MAX_LIMITS = 100
 """In one file. Every call is checked against each."""
 
-_ABOVE_HEADINGS = ("timezone", "tenant_labels")
 _TOO_DEEP = "is nested too deeply; no setting goes below three levels."
 # The parser takes time by the square of a dotted key's length.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
@@ -450,7 +448,7 @@ def _read(path: Path, size: int) -> Settings:
     try:
         settings = Settings.model_validate(_parse(path, text))
     except ValidationError as error:
-        raise UsageError(f"{path}: {_explain(error)}") from None
+        raise UsageError(f"{path}: {explain(error, Settings)}") from None
     if len(settings.limits) > MAX_LIMITS:
         raise UsageError(f'{path} has more than {MAX_LIMITS} limits. For one per user, write each = "user".')
     return settings
@@ -476,41 +474,4 @@ def checked_limit(**fields: Any) -> Limit:
     try:
         return Limit(**fields)
     except ValidationError as error:
-        raise UsageError(_explain(error)) from None
-
-
-def _explain(error: ValidationError) -> str:
-    # A misspelt name also makes the real one go missing, so it is the cause to report.
-    problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-    where = problem["loc"]
-    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part:.80}" for part in where)[1:]
-    if problem["type"] == "extra_forbidden":
-        advice = _advice(str(where[0]) if where[1:] else None, str(where[-1])[:80].lower(), problem["input"])
-        return f"{place!r} is not a setting. {advice}"
-    if where == ("limits",):
-        return "each limit needs a [[limits]] heading, with double brackets."
-    if problem["type"] in ("model_type", "dict_type"):
-        return f"{place} must be a heading in brackets, with its settings below it."
-    return f"{printable(place)}: {problem['msg'].removeprefix('Value error, ').rstrip('.'):.200}."
-
-
-def _advice(table: str | None, name: str, value: object) -> str:
-    known = list((_table_of(table) if table else Settings).model_fields)
-    if table == "prices" and isinstance(value, dict):
-        return 'A model\'s name needs quotes if it has a dot, as in [prices."my-model-1.5"].'
-    if table == "hosts" and isinstance(value, dict):
-        return 'A host\'s name needs quotes, as in [hosts."llm.corp.example"].'
-    if table and name in _ABOVE_HEADINGS:
-        return f"Move {name} to the top of the file, above the first heading."
-    homes = [home for home in Settings.model_fields if home not in (table, *_ABOVE_HEADINGS)]
-    if name not in known and (home := next((h for h in homes if name in _table_of(h).model_fields), None)):
-        heading = {"limits": "[[limits]]", "prices": '[prices."MODEL"]', "hosts": '[hosts."NAME"]'}
-        return f"It belongs under {heading.get(home, f'[{home}]')}."
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"The settings there are: {', '.join(known)}."
-
-
-def _table_of(name: str) -> type[_Table]:
-    annotation = Settings.model_fields[name].annotation
-    kinds = (annotation, *get_args(annotation))
-    return next(kind for kind in kinds if kind in _Table.__subclasses__() and kind is not None)
+        raise UsageError(explain(error, Settings)) from None
