@@ -49,4 +49,5 @@ def _advice(settings: type[BaseModel], table: str | None, name: str, value: obje
 def _table_of(settings: type[BaseModel], name: str) -> type[BaseModel]:
     annotation = settings.model_fields[name].annotation
     kinds: tuple[Any, ...] = (annotation, *get_args(annotation))
-    return next(kind for kind in kinds if get_origin(kind) is None and issubclass(kind, BaseModel))
+    table: type[BaseModel] = next(one for one in kinds if not get_origin(one) and issubclass(one, BaseModel))
+    return table

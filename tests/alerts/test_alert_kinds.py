@@ -163,19 +163,20 @@ def test_a_loop_alerts_without_quoting_the_transcript(provider, webhook, recorde
 
 def test_a_tripwire_alerts_each_time_that_it_trips(each_store, configure, spend, recorded):
     configure('[[limits]]\nper = "day"\nusd = 1\nlatch = true')
-    spend(50), spend(60), spend(), spend()
-    assert [alert.kind for alert in recorded()] == ["tripwire"]
+    spend(85), spend(60), spend(), spend()
+    assert [alert.kind for alert in recorded()] == ["threshold", "tripwire"]
     open_store().ledger.reset()
     assert spend() is None
     spend(60)
-    assert [alert.kind for alert in recorded()] == ["tripwire", "tripwire"]
-    assert "runcap reset" in recorded()[0].message
+    assert [alert.kind for alert in recorded()] == ["threshold", "tripwire", "tripwire"]
+    assert "runcap reset" in recorded()[1].message
 
 
-def test_a_tripwire_alerts_when_the_stop_names_the_runs_own_limit(configure, spend, recorded):
-    configure('[[limits]]\nper = "day"\nusd = 1\nlatch = true')
-    assert spend(200, usd=0.5).scope == "run"
-    assert sorted(alert.kind for alert in recorded()) == ["limit", "tripwire"]
+def test_a_tripwire_alerts_when_the_stop_names_another_limit(configure, spend, recorded):
+    configure('[[limits]]\nper = "month"\nusd = 1.5\n[[limits]]\nper = "day"\nusd = 1\nlatch = true')
+    spend(85)
+    assert spend(200).scope == "limit:month"
+    assert sorted(alert.kind for alert in recorded()) == ["limit", "threshold", "tripwire"]
 
 
 def test_a_breaker_alerts_once_however_it_flaps(spend, provider, recorded):
