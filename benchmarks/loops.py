@@ -7,6 +7,7 @@ The folder holds *.jsonl.gz files as `runcap replay` reads them, where each run 
 """
 
 import gzip
+import hashlib
 import json
 import os
 import sys
@@ -161,6 +162,8 @@ def main():
     tallies = {name: tally(runs, rule) for name, rule in rules.items()}
     print_table("Rule", {name: sources.values() for name, sources in tallies.items()})
     print_table("Source", {name: [one] for name, one in tallies["runcap's default"].items()})
+    aside = [run for run in runs if hashlib.sha256(str(run.recording.id).encode()).digest()[0] % 3 == 0]
+    print_table("Runs", {f"The {len(aside)} set aside": tally(aside, policy("progress")).values()})
     print_speed()
 
 

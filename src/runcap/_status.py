@@ -46,6 +46,9 @@ class Reason(_Word):
     APPROVAL = "approval"
 
 
+CONVERSATION_SCOPE = "conversation"
+"""The scope of a loop refusal that leaves the rest of its run alone."""
+
 RAISABLE = (Reason.USD, Reason.STEPS, Reason.TOKENS, Reason.SECONDS, Reason.CALLS)
 """The reasons for a stop that a higher limit ends."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from runcap._errors import Stopped
 from runcap._money import dollars
 from runcap._settings import Settings
-from runcap._status import Reason
+from runcap._status import CONVERSATION_SCOPE, Reason
 from runcap.alerts._alert import Alert, Kind, describe, details
 from runcap.alerts._totals import size_of
 from runcap.store import ALL, LIMIT_COLUMNS, Allowance, LimitName, RunRow, Store
@@ -21,6 +21,13 @@ def alerts_of(store: Store, settings: Settings, before: RunRow, stop: Stopped) -
         return
     family = {run.id: run for run in store.runs.get([before.id, *before.ancestors.split()])}
     run = family.pop(before.id, before)._replace(labels=before.labels)
+    if stop.scope == CONVERSATION_SCOPE:
+        message = (
+            f"A conversation of run {describe(run)} was refused as a loop. The rest of the run may go on."
+        )
+        yield Alert(
+            Kind.LOOP, (run.id, run.epoch), message, details(stop.reason, stop.scope, run.spent_nanos)
+        )
     if not run.stop_reason:
         return  # only calls in flight were in its way, and it may try again
     allowances = store.limits.binding(settings.limits_now(), json.loads(before.labels))

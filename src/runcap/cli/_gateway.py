@@ -16,8 +16,20 @@ from runcap._errors import UsageError
 from runcap._money import dollars
 from runcap._status import Basis
 from runcap._text import counted
-from runcap.cli._options import Key, Labels, Overdraft, Seconds, Steps, Tokens, Usd, labels_of, limits_of
+from runcap.cli._options import (
+    Key,
+    Labels,
+    Overdraft,
+    Polling,
+    Seconds,
+    Steps,
+    Tokens,
+    Usd,
+    labels_of,
+    limits_of,
+)
 from runcap.cli._output import EXIT_FAILED, EXIT_GUARD, json_line, say
+from runcap.loops import Policy, Progress
 
 if TYPE_CHECKING:
     from runcap._errors import Stopped
@@ -42,6 +54,7 @@ def exec_(
     label: Labels = None,
     key: Key = None,
     loops: Loops = "progress",
+    polling: Polling = None,
     watch: Watch = False,
     overdraft: Overdraft = None,
     wait: Annotated[
@@ -69,7 +82,7 @@ def exec_(
     logging.getLogger("runcap.alerts").addFilter(_is_news)
     if summary_file is not None:
         _check_writable(summary_file)
-    summary = execute(command, plan, loops, wait=wait, hide_keys=hide_keys)
+    summary = execute(command, plan, _policy(loops, polling), wait=wait, hide_keys=hide_keys)
     if summary_file is not None:
         _write_summary(summary_file, summary)
     if summary.failure:
@@ -87,6 +100,7 @@ def gateway(
     seconds: Seconds = None,
     label: Labels = None,
     loops: Loops = "progress",
+    polling: Polling = None,
     watch: Watch = False,
     overdraft: Overdraft = None,
     host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
@@ -114,10 +128,14 @@ def gateway(
         openai_url=openai_url,
         budget=only(**limits_of(usd, steps, tokens, seconds, overdraft)),
         labels=labels_of(label),
-        loops=loops,
+        loops=_policy(loops, polling),
         watch=watch,
         say=say,
     )
+
+
+def _policy(loops: Policy, polling: list[str] | None) -> Policy:
+    return Progress(frozenset(polling)) if polling and loops != "off" else loops
 
 
 def _is_news(record: logging.LogRecord) -> bool:

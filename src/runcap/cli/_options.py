@@ -37,6 +37,12 @@ Since = Annotated[
 Until = Annotated[
     str | None, typer.Option("--until", metavar="WHEN", help="Likewise; a day is included. By default now.")
 ]
+Polling = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--polling", metavar="TOOL", help="A tool that is used to wait, and may repeat itself. Repeatable."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON: a line per item of a list, or one object.")]
 
 _UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}

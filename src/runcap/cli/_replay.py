@@ -9,7 +9,7 @@ import typer
 
 from runcap._errors import UsageError
 from runcap._text import printable
-from runcap.cli._options import Json
+from runcap.cli._options import Json, Polling
 from runcap.cli._output import print_json
 from runcap.loops import Policy, Strict
 from runcap.replay import Recording, judge, read_recordings, stored_recording
@@ -33,9 +33,7 @@ def replay(
         int | None,
         typer.Option(help="Implies --strict: the repeat that stops. --block-at plus 1 unless set."),
     ] = None,
-    polling: Annotated[
-        list[str] | None, typer.Option(metavar="TOOL", help="A tool that is used to wait. May be repeated.")
-    ] = None,
+    polling: Polling = None,
     as_json: Json = False,
 ) -> None:
     """Show where a loop policy would have stopped recorded runs. Nothing is run or spent."""

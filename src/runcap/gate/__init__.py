@@ -12,7 +12,7 @@ from runcap.gate._admit import (
 from runcap.gate._attempt import Attempt, AttemptResult
 from runcap.gate._closing import CLOSABLE, CLOSING_OUTPUT_TOKENS
 from runcap.gate._counting import CountReply
-from runcap.gate._refusals import looping
+from runcap.gate._loops import looping, only_loops
 
 __all__ = [
     "CLOSABLE",
@@ -28,4 +28,5 @@ __all__ = [
     "check_unmetered",
     "looping",
     "metered_endpoint",
+    "only_loops",
 ]

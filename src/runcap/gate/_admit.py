@@ -15,8 +15,8 @@ from runcap.gate._ceilings import AgentStep, Demand, Need
 from runcap.gate._closing import overstated_tokens
 from runcap.gate._counting import SendCount, TokenCounter
 from runcap.gate._hold import Claim, hold, new_call_id
-from runcap.gate._loops import loop_evidence
-from runcap.gate._memory import MOST_REJECTIONS, RunMemory, memory_of
+from runcap.gate._loops import check_for_loop
+from runcap.gate._memory import RunMemory, memory_of
 from runcap.pricing import Pricer, Quote
 from runcap.runs import LiveRun, caller
 from runcap.store import Charge
@@ -98,9 +98,7 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
         check_unmetered(run.settings, request.unmetered)
         return None
     would_refuse = Reason.SECONDS if run.is_watched_overdue() else None
-    if submission.agent is None and (evidence := _loop_evidence(run, memory, request)):
-        if not run.row.watch:
-            raise await run.store.do(io, lambda: run.stop(_refusals.looping(evidence)))
+    if submission.agent is None and await check_for_loop(run, io, request, memory.rejections_of(request)):
         would_refuse = Reason.LOOP
     counter = TokenCounter(request, submission.send_count)
     if request.unbounded and run.settings.gate.unbounded == "refuse" and counter.doubtful_tokens(1):
@@ -144,12 +142,6 @@ def _read(memory: RunMemory, submission: Submission) -> Request:
         raise Stopped(
             f"This request cannot be metered, so it was refused: {error}", Reason.UNMETERED
         ) from None
-
-
-def _loop_evidence(run: LiveRun, memory: RunMemory, request: Request) -> str | None:
-    if run.loops != "off" and (times := memory.rejections_of(request)) >= MOST_REJECTIONS:
-        return f"The provider has rejected this request {times} times in a row."
-    return loop_evidence(run.loops, request)
 
 
 def _demand(

@@ -16,6 +16,7 @@ from runcap.gate._charge import interrupted_charge, reported_charge
 from runcap.gate._counting import check_count
 from runcap.gate._decide import refusal_for_cut
 from runcap.gate._hold import Hold, breaker_policy, record_refusal
+from runcap.gate._loops import refuse_loop
 from runcap.gate._memory import memory_of
 from runcap.gate._queue import wake_queues
 from runcap.loops import StreamRepetition
@@ -126,7 +127,8 @@ class Attempt:
         if (left := self.run.seconds_left()) is not None and left <= 0:
             raise await self.abort(self.run.out_of_time())
         if self._repetition and (verdict := self._repetition.feed(self.meter.take_output())).action == "stop":
-            raise await self.abort(_refusals.looping(verdict.evidence))
+            await self.fail(Outcome.ABANDONED)
+            raise await refuse_loop(self.run, self._io, self.request, verdict.evidence)
         return passed
 
     def feed_unseen(self, chunk: bytes) -> None:

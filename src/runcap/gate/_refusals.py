@@ -96,13 +96,6 @@ def added_cap(model: str, output_cap: int) -> str:
     )
 
 
-def looping(evidence: str) -> Stopped:
-    message = (
-        f'Stopped as a loop. {evidence} If this is sound work, turn loops off: loops="off", or --loops off.'
-    )
-    return Stopped(message, Reason.LOOP)
-
-
 def _overdraft_advice(ceiling: Ceiling, demand: Demand) -> str:
     """Empty unless an overdraft would have spared the call."""
     if ceiling.expected is None or not ceiling.may_borrow(now=False):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from runcap._errors import RuncapError, Stopped, UsageError
 from runcap._io import ASYNC
 from runcap._status import RAISABLE, Reason, Status
+from runcap.gate import only_loops
 from runcap.gateway._access import AccessPolicy
 from runcap.gateway._notices import Notices
 from runcap.gateway._server import Server, listen
@@ -151,7 +152,7 @@ class _Supervisor:
                 await child.end_group()
             child.release(was_ended=was_ended)
         summary.code, summary.had_terminal = child.poll(), child.had_terminal
-        summary.stop = summary.stop or self._runs.cause_of(summary.code)
+        summary.stop = summary.stop or self._runs.cause_of(summary.code) or only_loops(self._run)
 
     async def _watch(self, child: "Child") -> None:
         """Return once the child has ended, or must end."""

@@ -29,6 +29,8 @@ class Relation(Enum):
     """Equal but for case, spacing and the order of arguments."""
     REWORDED = auto()
     """The same terms, with some added, dropped or moved."""
+    TICKED = auto()
+    """The same terms, but one has taken another's place, as when a plan's "pending" becomes "done"."""
     REPHRASED = auto()
     """Many terms kept, in a sentence of another shape."""
     VARIED = auto()
@@ -90,9 +92,8 @@ class CallFingerprint:
         if not (self.is_short and earlier.is_short):
             return Relation.REVISED if shared > 0.7 else Relation.UNRELATED
         if self.terms <= earlier.terms or self.terms >= earlier.terms:
-            # Ticking off a plan's item replaces one "pending" among several, and so keeps the same terms.
             if self._replaces_a_term(earlier):
-                return Relation.NEXT_ITEM
+                return Relation.TICKED
             return Relation.REWORDED if shared >= 0.3 else Relation.UNRELATED
         if shared < 0.4:
             return Relation.UNRELATED

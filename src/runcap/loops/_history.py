@@ -162,18 +162,18 @@ def _relations(step: Step, earlier: list[Step]) -> list[tuple[Step, Relation]]:
             relation = call.relation(old.call)
             # Page 3 follows page 2. That it also extends the call for the first page is no rewording.
             in_batch = age == 0 and relation is Relation.NEXT_ITEM
-            if relation is Relation.REPHRASED and _asks_the_same(step, old):
+            if relation in (Relation.REPHRASED, Relation.TICKED) and _asks_the_same(step, old, relation):
                 relation = Relation.REWORDED
             found.append((old, relation))
     return found
 
 
-def _asks_the_same(step: Step, old: Step) -> bool:
+def _asks_the_same(step: Step, old: Step, relation: Relation) -> bool:
     """Whether the result shows that a call in other words was after the same thing as an earlier one."""
     # Many commands succeed in silence or with "ok", so those are too little to go on.
     if step.result.is_blank or step.result.is_receipt:
         return False
-    return _is_fruitless(step) or step.result.equals(old.result)
+    return _is_fruitless(step) or (relation is Relation.REPHRASED and step.result.equals(old.result))
 
 
 def _repeats(step: Step, old: Step, relation: Relation) -> bool:

@@ -36,13 +36,15 @@ class Thresholds:
     """Calls in a row, whatever their arguments, that fail alike."""
     stall: int
     """Steps that add nothing, among the last STALL_WINDOW_STEPS."""
+    exact_stall: int
+    """Those of them that made an earlier call again, word for word, and got the same result."""
 
 
-AT_FIRST = Thresholds(plain=4, circling=3, attempts=4, refusals=9, stall=10)
+AT_FIRST = Thresholds(plain=4, circling=3, attempts=4, refusals=9, stall=10, exact_stall=8)
 # A long run has many chances to stumble, and a few more calls add little to its cost. So a conversation
 # that has made PROVEN_STEPS advances is stopped only on more evidence.
-ONCE_PROVEN = Thresholds(plain=6, circling=5, attempts=8, refusals=16, stall=20)
-PROVEN_STEPS = 12
+ONCE_PROVEN = Thresholds(plain=6, circling=5, attempts=8, refusals=16, stall=20, exact_stall=8)
+PROVEN_STEPS = 16
 
 
 class ProgressDetector(Detector):
@@ -180,8 +182,8 @@ class ProgressDetector(Detector):
             return f"{len(repeats)} calls ({tools}) repeated or reworded others, with nothing new between."
         window = [step, *self._history.recent(STALL_WINDOW_STEPS - 1)]
         origins = Counter(old.origin for old in window if old.adds_nothing)
-        # Each outcome counts twice at most, so coming back to one listing or one test never adds up.
-        stalled = sum(min(2, count) for count in origins.values()) >= limits.stall
+        exact = Counter(old.origin for old in window if old.adds_nothing and old.times > 1)
+        stalled = _weight(origins) >= limits.stall or _weight(exact) >= limits.exact_stall
         if stalled and step.adds_nothing and origins[step.origin] >= 2:
             return (
                 f"{origins.total()} of the last {len(window)} calls went over old ground, "
@@ -215,6 +217,11 @@ class ProgressDetector(Detector):
             gap = max(0.0, gap - max(0.0, request.time - previous.ran_at))
         self._waits[previous.call.key] = gap
         return Verdict("allow", wait_seconds=gap)
+
+
+def _weight(origins: Counter[int]) -> int:
+    """Each outcome counts twice at most, so coming back to one listing or one test never adds up."""
+    return sum(min(2, count) for count in origins.values())
 
 
 def _fingerprint(request: ToolRequest) -> CallFingerprint:

@@ -120,9 +120,9 @@ class LiveRun:
         self.see(family)
         return stop_of(family)
 
-    def stop(self, stop: Stopped) -> Stopped:
+    def stop(self, stop: Stopped, fingerprint: str | None = None) -> Stopped:
         """Put a stop in the ledger, so that code which swallows the exception still cannot spend."""
-        self._write(lambda: self.store.runs.stop(self.id, stop, self.epoch))
+        self._write(lambda: self.store.runs.stop(self.id, stop, self.epoch, fingerprint))
         return self.announce(stop)
 
     def announce(self, stop: Stopped) -> Stopped:

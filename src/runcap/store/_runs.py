@@ -190,13 +190,21 @@ class Runs:
             )
 
     @retried
-    def stop(self, run_id: str, stop: Stopped, epoch: int | None = None) -> None:
+    def stop(
+        self, run_id: str, stop: Stopped, epoch: int | None = None, fingerprint: str | None = None
+    ) -> None:
         """With `epoch`, only while the run is still that owner's."""
         with self._database.transaction() as tx:
             [run] = lock_runs(tx, [run_id])
             if epoch in (None, run.epoch):
-                put_stop(tx, run_id, stop)
+                put_stop(tx, run_id, stop, fingerprint)
                 _update(tx, run, interrupted=0)
+
+    @retried
+    def lift_loop_stop(self, run_id: str) -> RunRow:
+        with self._database.transaction() as tx:
+            [run] = lock_runs(tx, [run_id])
+            return _update(tx, run, **_NO_STOP) if run.stop_reason == Reason.LOOP else run
 
     def raise_limits(self, run_id: str, limits: dict[str, Any]) -> RunRow:
         """Set new totals, by column, and lift the stops that the old ones caused, in nested runs too."""
@@ -316,7 +324,9 @@ def _join(tx: Transaction, run: RunRow, new: RunRow) -> RunRow:
     column = LIMIT_COLUMNS.get(run.stop_reason or "")
     raised = _is_raised(run, changes, run)
     raised |= run.stop_reason == Reason.USD and new.overdraft_nanos > run.overdraft_nanos
-    if raised or run.stop_scope != "run" or (watch and (column or run.stop_reason == Reason.LOOP)):
+    # A person who starts `exec` again has a new task for it. If not, the gate soon finds the loop again.
+    starts_afresh = run.stop_reason == Reason.LOOP and (watch or new.kind == "exec")
+    if raised or starts_afresh or run.stop_scope != "run" or (watch and column):
         changes |= _NO_STOP
     changes |= _RUNNING | {"active_since": run.active_since or tx.now}
     return _update(tx, run, **changes, owner=new.owner, watch=watch, touched=tx.now)
