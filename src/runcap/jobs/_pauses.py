@@ -38,7 +38,9 @@ class _Obstacles:
         return _BLOCKED if scope in self._breakers or scope in latched else fingerprint_of(allowances, scope)
 
     def is_spent(self, scope: str) -> bool:
-        return self.fingerprint(scope) == _BLOCKED or any(map(_is_nearly_used, self._allowances(scope)))
+        """A tripwire that has not tripped yet is left for the next job to try, and so to trip."""
+        others = (one for one in self._allowances(scope) if not one.limit.latch)
+        return self.fingerprint(scope) == _BLOCKED or any(map(_is_nearly_used, others))
 
 
 def _is_nearly_used(allowance: Allowance) -> bool:
