@@ -182,17 +182,6 @@ def test_the_outer_steps_bind_an_inner_exec_too(provider):
     assert len(provider.requests) == 2
 
 
-def test_a_child_that_uses_guard_is_told_that_it_counts_twice(provider, ledger):
-    code = """
-        import httpx2, runcap
-        with runcap.cap(usd=1):
-            body = {"model": "gpt-6.1-sol", "input": "Hi"}
-            runcap.guard(httpx2.Client()).post(os.environ["OPENAI_BASE_URL"] + "/responses", json=body)
-    """
-    assert "count those calls twice" in cli("exec", "--usd", 1, "--", *program(code)).stderr
-    assert ledger.usd() == 2 * provider.bill > 0
-
-
 def test_the_summary_is_the_runs_object_with_the_childs_exit_code(provider, tmp_path):
     child = program("os.chdir('/'); call(); call(); sys.exit(7)")
     assert cli("exec", "--steps", 1, "--summary", "out.json", "--", *child).returncode == 3

@@ -178,11 +178,6 @@ def _summary_lines(summary: "Summary") -> Iterator[str]:
         counts = Counter(call.would_refuse for call in calls if call.would_refuse)
         refused = " and ".join(f"{_calls(count)} for {reason}" for reason, count in counts.items())
         yield f"Only watching. Its limits would have refused {refused or 'nothing'}."
-    if summary.counted_twice:
-        yield (
-            "The command uses runcap itself, so standing limits and reports count those calls twice. Cap it"
-            " in one place, or give the command its own RUNCAP_STORE."
-        )
     if not calls and not summary.refusals and summary.code is not None:
         yield (
             "Warning: no model call came through. If the command made any, it ignored the base URLs that it"

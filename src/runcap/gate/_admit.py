@@ -19,7 +19,7 @@ from runcap.gate._loops import check_for_loop
 from runcap.gate._memory import RunMemory, memory_of
 from runcap.pricing import Pricer, Quote
 from runcap.runs import LiveRun, caller
-from runcap.store import Charge
+from runcap.store import CallRow, Charge
 from runcap.wire import BodyForm, Endpoint, Reply, Request, Unmetered, Unreadable, Usage, route
 
 WEBSOCKET = "websocket"
@@ -66,6 +66,7 @@ class Submission(NamedTuple):
     """It is signed, and cannot be signed again, so it goes as it is or not at all."""
     form: BodyForm | None = None
     """How to write its body, after a server has rejected the usual way."""
+    clients_hold: CallRow | None = None
 
 
 def metered_endpoint(
@@ -107,7 +108,7 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
     def claim() -> Claim:
         demand = _demand(run, request, pricer.quote(request), submission, counter)
         host, model = f"{endpoint.host}:{endpoint.port}", storable(request.model[:200])
-        return Claim(demand, endpoint.protocol.name, host, model, would_refuse)
+        return Claim(demand, endpoint.protocol.name, host, model, would_refuse, submission.clients_hold)
 
     def limit_searches(searches: int) -> None:
         request.search_limit = searches
@@ -120,6 +121,8 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
         held = await hold(
             run, io, call_id, claim, seconds, counter.count, limit_searches, keeps_order=not has_open_stream
         )
+        if client := submission.clients_hold:
+            await run.store.do(io, partial(run.store.ledger.adopt, call_id, client))
         attempt = Attempt(run, io, request, held, pricer, submission.form, submission.is_fixed)
         memory.openers[call_id] = caller()
         return attempt

@@ -1,6 +1,7 @@
 """Placing one hold: read the run's position, carry out the verdict, and wait for calls in flight."""
 
 import gc
+import json
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -11,6 +12,7 @@ from runcap._status import Reason
 from runcap.gate import _refusals
 from runcap.gate._ceilings import Demand
 from runcap.gate._decide import Count, Crowd, Go, Refuse, SearchLess, Wait, decide
+from runcap.gate._gateways import chain_for, labels_for
 from runcap.gate._queue import Waiter
 from runcap.runs import LiveRun
 from runcap.store import Allowance, BreakerPolicy, CallRow, LockedPosition, Position
@@ -30,6 +32,8 @@ class Claim(NamedTuple):
     host: str
     model: str
     would_refuse: Reason | None = None
+    clients_hold: CallRow | None = None
+    """At a gateway, the hold that its client has placed for the same call."""
 
     @property
     def breaker(self) -> str:
@@ -139,7 +143,8 @@ def _try(
 ) -> Hold | Wait | Count | SearchLess | Refuse:
     """One transaction. A refusal is returned, not raised, so that the stop which it records is committed."""
     run.store.lease.reap()
-    owner = run.owner()
+    owner, client = run.owner(), claim.clients_hold
+    labels = labels_for(run, client)
 
     def act(locked: LockedPosition) -> Hold | Wait | Count | SearchLess | Refuse:
         position = locked.position
@@ -153,11 +158,13 @@ def _try(
             record_refusal(locked, verdict._replace(stops_run=verdict.stops_run or waits))
         if not isinstance(verdict, Go):
             return verdict
-        call = _call_row(position, claim, verdict, call_id, owner, run.labels_json)
+        text = json.dumps(labels, sort_keys=True) if client else run.labels_json
+        call = _call_row(position, claim, verdict, call_id, owner, text)
         locked.hold(call, verdict.reserve)
         return Hold(claim, call, verdict, not run.row.watch and locked.let_through(breaker_policy(run)))
 
-    answer = run.store.ledger.at(run.chain, run.labels, run.limits(), claim.breaker, act)
+    chain, clients_call = chain_for(run, claim.host), client.id if client else None
+    answer = run.store.ledger.at(chain, labels, run.limits(), claim.breaker, act, clients_call)
     if isinstance(answer, Refuse):
         run.announce(answer.stop)
     return answer

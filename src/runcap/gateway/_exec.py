@@ -48,8 +48,6 @@ class Summary:
     refused_count: int = 0
     calls: list[CallRow] = field(default_factory=list)
     """This time's, those of nested runs included."""
-    counted_twice: bool = False
-    """A runcap inside the child put the same calls in the same store."""
 
 
 class _OneRun:
@@ -112,7 +110,7 @@ def execute(command: Sequence[str], plan: Plan, loops: Policy, *, wait: bool, hi
             finally:
                 await server.close(0 if summary.stop else SETTLE_SECONDS)
             summary.refusals, summary.refused_count = runs.refusals, runs.refused_count
-            await run.store.do(ASYNC, lambda: _conclude(run, summary, began, f"{LOOPBACK}:{port}"))
+            await run.store.do(ASYNC, lambda: _conclude(run, summary, began))
             return summary
 
         return asyncio.run(main())
@@ -220,7 +218,7 @@ def _left_nanos(run: LiveRun) -> int | None:
     return min(amounts, default=None)
 
 
-def _conclude(run: LiveRun, summary: Summary, began: float, address: str) -> None:
+def _conclude(run: LiveRun, summary: Summary, began: float) -> None:
     if summary.stop or summary.failure or summary.code == 0:
         run.end(ending_for(summary.stop or summary.failure))
     elif (code := summary.code or 0) < 0:
@@ -229,5 +227,3 @@ def _conclude(run: LiveRun, summary: Summary, began: float, address: str) -> Non
         run.end(Ending(Status.FAILED, Reason.ERROR, None, f"The command exited with {code}."))
     summary.run = run.row
     summary.calls = [call for call in run.store.ledger.calls(run.id) if call.time >= began]
-    sql = "SELECT 1 FROM calls WHERE time >= ? AND host = ? LIMIT 1"
-    summary.counted_twice = bool(run.store.database.rows(sql, (began, address)))

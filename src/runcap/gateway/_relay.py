@@ -11,8 +11,9 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from runcap._errors import RuncapError, Stopped
+from runcap._io import ASYNC
 from runcap._status import Outcome, Reason
-from runcap.gate import Attempt
+from runcap.gate import Attempt, clients_hold, header_for
 from runcap.gateway._access import RequestRejected, describe, refusal
 from runcap.gateway._upstreams import Upstream
 from runcap.gateway._waiting import EVENT_STREAM, expected_type, heartbeat, until_lifted
@@ -170,7 +171,8 @@ class Relay:
         try:
             async with asyncio.timeout(None) as self._timeout:
                 try:
-                    exchange = await relay(self._adapter, run, endpoint, body, admitted=self._admitted)
+                    held = await clients_hold(run, ASYNC, self._request.headers)
+                    exchange = await relay(self._adapter, run, endpoint, body, None, self._admitted, held)
                     return await (self._pass_back(exchange) if exchange else self.unmetered(body))
                 finally:
                     self._timeout = None
@@ -244,6 +246,8 @@ class Relay:
         if detour:
             address, query = f"{URL(upstream.base).origin()}{detour.path}", detour.query(query)
             detour.adapt(headers)
+        elif self._attempt:
+            headers.update(header_for(self._attempt.call))
         url = URL(f"{address}{'?' if query else ''}{query}", encoded=True)
         return await self._session.request(
             request.method, url, headers=headers, data=data, proxy=upstream.proxy, allow_redirects=False

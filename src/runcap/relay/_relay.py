@@ -8,6 +8,7 @@ from runcap.gate import AgentCall, Attempt, CountReply, Submission, admit
 from runcap.relay._adapter import Detour, HttpAdapter
 from runcap.relay._exchange import Exchange, Response
 from runcap.runs import LiveRun
+from runcap.store import CallRow
 from runcap.wire import CountCall, Endpoint
 
 COUNT_SECONDS = 15
@@ -21,6 +22,7 @@ async def relay(
     body: bytes,
     agent: AgentCall | None = None,
     admitted: Callable[[Attempt], None] = lambda attempt: None,
+    clients_hold: CallRow | None = None,
 ) -> Exchange[Response] | None:
     """Admit the request and send it, or raise `Stopped`. None means that it is to pass uncounted.
 
@@ -28,7 +30,7 @@ async def relay(
     """
     is_fixed = endpoint.signed and not adapter.can_sign
     count = None if is_fixed or run is None else partial(_count, adapter, run)
-    submission = Submission(endpoint, body, agent, count, is_fixed)
+    submission = Submission(endpoint, body, agent, count, is_fixed, clients_hold=clients_hold)
     while attempt := await admit(run, adapter.io, submission):  # A protocol offers each form only once.
         admitted(attempt)
         exchange = Exchange(adapter, attempt)

@@ -56,7 +56,9 @@ class LiveRun:
     def see(self, family: Sequence[RunRow]) -> None:
         """Take the deadlines from these rows of it and its ancestors, since `runcap raise` may move them."""
         self._deadlines = sorted(
-            (self._clocks[run.id] + run.limit_seconds, run) for run in family if run.limit_seconds is not None
+            (self._clocks[run.id] + run.limit_seconds, run)
+            for run in family
+            if run.limit_seconds is not None and run.id in self._clocks
         )
         self._binding = next((pair for pair in self._deadlines if not pair[1].watch), None)
 

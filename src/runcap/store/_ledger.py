@@ -5,6 +5,9 @@ The rules that this file keeps:
 - A hold is a row of `calls` with an owner. It is counted as held in its run, in every ancestor
   and in every counted period, and all of those change in one transaction.
 - Settling turns a hold into a charge, once. An assumed charge may later give way to a better one.
+- A call that also passes a gateway on this store is the gateway's to record. As the gateway first looks at
+  its position, the client's hold leaves the periods. Once the gateway holds the call, its hold replaces the
+  client's in the client's runs. The client's row then holds only a step, and is deleted when it is settled.
 - Locks are taken in one order: periods (shared), the call, runs by id, usage, credit, the breaker.
 """
 
@@ -31,6 +34,10 @@ T = TypeVar("T")
 _INSERT_CALL = insert(CallRow, "calls")
 _SETTLED = CallRow._fields[CallRow._fields.index("owner") :]
 _UPDATE_CALL = f"UPDATE calls SET {', '.join(f'{name} = ?' for name in _SETTLED)} WHERE id = ?"
+_HOLD_NOTHING = (
+    "UPDATE calls SET held_nanos = 0, expected_nanos = 0, input_tokens = 0, output_tokens = 0, bounded = 1"
+    " WHERE id = ?"
+)
 
 
 class Charge(NamedTuple):
@@ -90,13 +97,17 @@ class LockedPosition:
         labels: Mapping[str, str],
         limits: Sequence[Limit],
         breaker: str,
+        clients_call: str | None = None,
     ) -> None:
         self._tx = tx
         self._labels = labels
         tx.lock(PERIODS_LOCK, shared=True)
+        client = _locked_call(tx, clients_call) if clients_call else None
         runs = lock_runs(tx, chain)
         self._periods = _usage.counted_periods(tx, tx.now)
         _usage.lock(tx, self._periods, labels)
+        if client and client.owner and not client.handed_over:
+            _hand_over(tx, client)
         allowances = _limits.allowances_for(tx, tx.now, limits, labels, lock=True)
         latches = _limits.latches_on(tx, allowances)
         runs = [lift_if_changed(tx, run, allowances) for run in runs]
@@ -149,6 +160,10 @@ def _counts(call: CallRow) -> _Counts:
     return _Counts(call.nanos, 0, tokens, 0, 0, 0, int(answered), 0, int(sent))
 
 
+def _difference(new: _Counts, old: _Counts) -> _Counts:
+    return _Counts(*(one - other for one, other in zip(new, old, strict=True)))
+
+
 _MOVE = (
     "UPDATE runs SET spent_nanos = spent_nanos + ?, held_nanos = held_nanos + ?, tokens = tokens + ?,"
     " held_tokens = held_tokens + ?, unbounded = unbounded + ?, expected_nanos = expected_nanos + ?"
@@ -165,9 +180,41 @@ def _move(
 ) -> None:
     own = f"{_MOVE}, steps = steps + ?, held_steps = held_steps + ?, attempts = ?, touched = ? WHERE id = ?"
     tx.run(own, (*change[:8], attempts, tx.now, call.run))
-    if ancestors := call.ancestors.split():
-        tx.run(f"{_MOVE} WHERE id IN ({marks(ancestors)})", (*change[:6], *ancestors))
+    _move_in_runs(tx, call.ancestors.split(), change)
     _usage.add(tx, periods, labels, Totals(change.spent_nanos, change.held_nanos, change.calls))
+
+
+def _move_in_runs(tx: Transaction, ids: Sequence[str], change: _Counts) -> None:
+    """Steps are left out, since they count in a call's own run alone."""
+    if ids:
+        tx.run(f"{_MOVE} WHERE id IN ({marks(ids)})", (*change[:6], *ids))
+
+
+def _locked_call(tx: Transaction, call_id: str) -> CallRow | None:
+    return next(map(CallRow._make, tx.rows(f"{SELECT_CALLS} WHERE id = ? FOR UPDATE", (call_id,))), None)
+
+
+def _hand_over(tx: Transaction, client: CallRow) -> None:
+    """Take a client's hold out of the periods, where the gateway's own is about to count."""
+    periods, labels = _usage.counted_periods(tx, client.time), json.loads(client.labels)
+    _usage.lock(tx, periods, labels)
+    _usage.add(tx, periods, labels, Totals(0, -client.held_nanos, -1))
+    tx.run("UPDATE calls SET handed_over = 1 WHERE id = ?", (client.id,))
+
+
+def _forget_handed_over(
+    tx: Transaction, before: CallRow, after: CallRow, run: RunRow, health: Health | None
+) -> Settled:
+    """The gateway charges whatever it sent, so the client settles only its step."""
+    steps = _counts(after).steps
+    _move(
+        tx, before, [], {}, _difference(_Counts(steps=steps), _counts(before)), 0 if steps else run.attempts
+    )
+    tx.run("DELETE FROM calls WHERE id = ?", (before.id,))
+    for ancestor in before.ancestors.split():
+        tx.run("DELETE FROM nested_calls WHERE run = ? AND call = ?", (ancestor, before.id))
+    after, run = after._replace(total_nanos=run.spent_nanos), run._replace(steps=run.steps + steps)
+    return Settled(after, run, health is not None and _report(tx, health))
 
 
 class Ledger:
@@ -181,13 +228,17 @@ class Ledger:
         limits: Sequence[Limit],
         breaker: str,
         act: Callable[[LockedPosition], T],
+        clients_call: str | None = None,
     ) -> T:
-        """Let `act` read a run's position and act on it, in one transaction."""
+        """Let `act` read a run's position and act on it, in one transaction.
+
+        A gateway gives `clients_call`, the hold that its client has placed for the same call.
+        """
 
         @retried
         def attempt() -> T:
             with self._database.transaction() as tx:
-                return act(LockedPosition(tx, chain, labels, limits, breaker))
+                return act(LockedPosition(tx, chain, labels, limits, breaker, clients_call))
 
         return _limits.counting(self._database, attempt)
 
@@ -205,16 +256,16 @@ class Ledger:
         """Safe to repeat. Returns None if there was nothing left to change."""
         with self._database.transaction() as tx:
             tx.lock(PERIODS_LOCK, shared=True)
-            rows = tx.rows(f"{SELECT_CALLS} WHERE id = ? FOR UPDATE", (call_id,))
-            if not rows:
+            if (before := _locked_call(tx, call_id)) is None:
                 return None
-            before = CallRow(*rows[0])
             learns = not charge.is_whole_hold or charge.outcome == Outcome.OK
             if not before.owner and not (before.outcome in (Outcome.CRASHED, Outcome.ABANDONED) and learns):
                 return None
             run = lock_runs(tx, [before.run, *before.ancestors.split()])[0]
             after = _charged(before, charge, run, tx.now)
-            change = _Counts(*(new - old for new, old in zip(_counts(after), _counts(before), strict=True)))
+            if before.handed_over:
+                return _forget_handed_over(tx, before, after, run, health)
+            change = _difference(_counts(after), _counts(before))
             periods = _usage.counted_periods(tx, before.time)
             labels = json.loads(before.labels) if periods else {}
             _usage.lock(tx, periods, labels)
@@ -223,6 +274,33 @@ class Ledger:
             _move(tx, after, periods, labels, change, attempts=0 if change.steps else run.attempts)
             run = run._replace(spent_nanos=after.total_nanos, steps=run.steps + change.steps)
             return Settled(after, run, health is not None and _report(tx, health))
+
+    def open_hold(self, call_id: str) -> CallRow | None:
+        """The call, if it is held and no gateway has taken it over."""
+        sql = f"{SELECT_CALLS} WHERE id = ? AND owner IS NOT NULL AND handed_over = 0"
+        return next(map(CallRow._make, self._database.rows(sql, (call_id,))), None)
+
+    @retried
+    def adopt(self, call_id: str, client: CallRow) -> None:
+        """Count a gateway's hold in its client's runs too, in place of the client's own. Safe to repeat."""
+        with self._database.transaction() as tx:
+            tx.lock(PERIODS_LOCK, shared=True)
+            theirs, ours = _locked_call(tx, client.id), _locked_call(tx, call_id)
+            if ours is None:
+                return
+            known = [ours.run, *ours.ancestors.split()]
+            family = lock_runs(tx, list(dict.fromkeys([*known, client.run, *client.ancestors.split()])))
+            added = [run.id for run in family if run.id not in known]
+            ancestors = " ".join([*known[1:], *added])
+            tx.run("UPDATE calls SET ancestors = ? WHERE id = ?", (ancestors, call_id))
+            _move_in_runs(tx, added, _counts(ours))
+            for run_id in added:
+                tx.run("INSERT INTO nested_calls VALUES (?, ?)", (run_id, call_id))
+            if theirs:
+                _move_in_runs(
+                    tx, [theirs.run, *theirs.ancestors.split()], _difference(_Counts(), _counts(theirs))
+                )
+                tx.run(_HOLD_NOTHING, (theirs.id,))
 
     def holds_of(self, owner: str) -> list[str]:
         return [row[0] for row in self._database.rows("SELECT id FROM calls WHERE owner = ?", (owner,))]

@@ -110,7 +110,9 @@ _InFlight = list[tuple[str, float, int, int]]
 
 def _in_flight(reader: Reader) -> _InFlight:
     # A range, unlike IS NOT NULL, always makes SQLite use the index of calls in flight.
-    return reader.rows("SELECT labels, time, held_nanos, expected_nanos FROM calls WHERE owner > ''")
+    return reader.rows(
+        "SELECT labels, time, held_nanos, expected_nanos FROM calls WHERE owner > '' AND handed_over = 0"
+    )
 
 
 def _with_calls_in_flight(allowance: Allowance, calls: _InFlight) -> Allowance:

@@ -132,6 +132,8 @@ class CallRow(NamedTuple):
     """As JSON, the limits on its labels' values when it was held. They decide what credit pays for."""
     credit: str | None = None
     """As JSON, the nanodollars that each label's credit paid for it."""
+    handed_over: int = 0
+    """Whether a gateway on this store records the call. This row then lasts only until it is settled."""
 
     def public(self) -> Call:
         values: dict[str, Any] = self._asdict() | {

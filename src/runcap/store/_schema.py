@@ -172,6 +172,7 @@ _SECOND: list[Step] = [
     ALTER TABLE runs ADD COLUMN pauses BIGINT NOT NULL DEFAULT 0;
     ALTER TABLE runs ADD COLUMN raised_from TEXT
     """,
+    "ALTER TABLE calls ADD COLUMN handed_over BIGINT NOT NULL DEFAULT 0",
 ]
 
 MIGRATIONS: tuple[Sequence[Step], ...] = ([_FIRST], _SECOND)

@@ -69,7 +69,7 @@ def summed_from_calls(reader: Reader, period: Period) -> dict[str, Totals]:
     totals: dict[str, Totals] = defaultdict(Totals)
     for labels, *sums in reader.rows(
         "SELECT labels, sum(nanos), sum(CASE WHEN owner IS NULL THEN 0 ELSE held_nanos END), count(*)"
-        " FROM calls WHERE time >= ? AND time < ? AND outcome <> ? GROUP BY labels",
+        " FROM calls WHERE time >= ? AND time < ? AND outcome <> ? AND handed_over = 0 GROUP BY labels",
         (period.starts, period.ends, Outcome.UNSENT.value),
     ):
         value = json.loads(labels).get(period.label, "")

@@ -39,6 +39,11 @@ class _Request(Caught[AiohttpResponse]):
     def failure_of(self, error: BaseException) -> Failure | None:
         return failure_of(error)
 
+    async def respond(self, guard: Guard | None) -> Any:
+        """The response that the application gets."""
+        metered = await capture(self, guard)
+        return _response_of(metered) if metered else await self._handler(self._request)
+
     async def _send(self, outgoing: Outgoing) -> AiohttpResponse:
         request = self._request
         twin = clone(request, url=URL(outgoing.url, encoded=True), headers=request.headers.copy(), _body=None)
@@ -125,28 +130,22 @@ def _response_of(metered: Metered[AiohttpResponse]) -> aiohttp.ClientResponse:
     return twin  # type: ignore[no-any-return]
 
 
-class _Middleware:
-    def __init__(self, guard: Guard | None, decompresses: bool) -> None:
-        self._guard = guard
-        self._decompresses = decompresses
-
-    async def __call__(self, request: aiohttp.ClientRequest, handler: Any) -> Any:
-        url = request.url
-        if self._guard or is_watched(request.method, url.raw_host or "", url.port, url.raw_path):
-            if metered := await capture(_Request(request, handler, self._decompresses), self._guard):
-                return _response_of(metered)
-        elif "upgrade" in request.headers:
-            refuse_websocket(url.raw_host or "", url.port)
-        return await handler(request)
+def _middleware(guard: Guard | None, decompresses: bool, request: aiohttp.ClientRequest, handler: Any) -> Any:
+    url, body = request.url, getattr(request._body, "_value", None)
+    if guard or is_watched(request.method, url.raw_host or "", url.port, url.raw_path, body):
+        return _Request(request, handler, decompresses).respond(guard)
+    if "upgrade" in request.headers:
+        refuse_websocket(url.raw_host or "", url.port)
+    return handler(request)
 
 
 def _request(
     original: Callable[..., Any], session: Any, guard: Guard | None, *arguments: Any, **options: Any
 ) -> Any:
     theirs, decompresses = options.get("middlewares"), options.get("auto_decompress")
-    theirs = session._middlewares if theirs is None else theirs
-    ours = _Middleware(guard, session.auto_decompress if decompresses is None else decompresses)
-    return original(session, *arguments, **options | {"middlewares": (*(theirs or ()), ours)})
+    ours = partial(_middleware, guard, session._auto_decompress if decompresses is None else decompresses)
+    options["middlewares"] = (*((session._middlewares if theirs is None else theirs) or ()), ours)
+    return original(session, *arguments, **options)
 
 
 def patch_session() -> None:

@@ -13,7 +13,7 @@ from runcap._budget import only
 from runcap._errors import RuncapError, Stopped
 from runcap._io import IO
 from runcap._settings import Settings, load_settings
-from runcap.gate import WEBSOCKET, AgentCall, Attempt, check_unmetered, metered_endpoint
+from runcap.gate import WEBSOCKET, AgentCall, Attempt, check_unmetered, header_for, metered_endpoint
 from runcap.relay import Detour, Exchange, Failure, HttpResponse, relay
 from runcap.runs import (
     LiveRun,
@@ -35,6 +35,7 @@ HeaderChanges = dict[str, str | None]
 """New values by their names. None removes a header."""
 
 _SETTINGS_SECONDS = 1.0
+_SMALL_BODY_BYTES = 4096
 
 
 class Pin(NamedTuple):
@@ -83,6 +84,7 @@ class Caught(Generic[Response]):
         self._signer = signer_of(headers)
         self.can_sign = self._signer is not None
         self.has_written = False
+        self.added_headers: Mapping[str, str] = {}
 
     @property
     def is_upload(self) -> bool:
@@ -108,6 +110,8 @@ class Caught(Generic[Response]):
         if detour:
             url = url._replace(path=detour.path, query=detour.query(url.query))
             detour.adapt(headers)
+        else:
+            headers |= self.added_headers
         if self._signer:
             headers |= self._signer.headers(self.method, url.geturl(), headers, body)
         changes: HeaderChanges = {name.lower(): None for name in self.headers if name.lower() not in headers}
@@ -200,9 +204,13 @@ def host_settings(max_age_seconds: float = _SETTINGS_SECONDS) -> Settings:
     return settings
 
 
-def is_watched(method: str, host: str, port: int | None, path: str) -> bool:
+def is_watched(method: str, host: str, port: int | None, path: str, body: object = None) -> bool:
     """Whether `install` must look into a request. Every request of the process pays for this test."""
-    return installation() is not None and may_be_for_model(method, host, port, path, host_settings())
+    if installation() is None:
+        return False
+    if isinstance(body, bytes) and len(body) <= _SMALL_BODY_BYTES:
+        return is_for_model(method, host, port, path, body, host_settings())
+    return may_be_for_model(method, host, port, path, host_settings())
 
 
 async def capture(request: Caught[Response], guard: Guard | None) -> Metered[Response] | None:
@@ -235,10 +243,7 @@ async def _is_for_model(request: Caught[Response]) -> bool:
     where = request.method, request.url.hostname or "", request.port, request.url.path
     # An upload is read into memory only if it could be a model's request.
     is_readable = not request.is_upload or "json" in request.headers.get("content-type", "json")
-    settings = host_settings(max_age_seconds=0)
-    if is_for_model(*where, b"", settings):
-        return True
-    return is_readable and is_for_model(*where, await request.body(), settings)
+    return is_for_model(*where, await request.body() if is_readable else b"", host_settings())
 
 
 async def _relay(
@@ -246,9 +251,15 @@ async def _relay(
 ) -> Exchange[Response] | None:
     if run and (pid := parent_process_id()):
         await run.store.do(request.io, partial(warn_if_parent_is_capped, run, pid))
-    body, hooks = await request.body(), (pin.agent_call(), pin.admitted) if pin else ()
+
+    def admitted(attempt: Attempt) -> None:
+        request.added_headers = header_for(attempt.call)
+        if pin:
+            pin.admitted(attempt)
+
+    body = await request.body()
     with _relayed():
-        return await relay(request, run, endpoint, body, *hooks)
+        return await relay(request, run, endpoint, body, pin.agent_call() if pin else None, admitted)
 
 
 def refuse_websocket(host: str, port: int | None) -> None:

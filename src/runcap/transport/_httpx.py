@@ -169,7 +169,9 @@ def _handler(library: ModuleType, is_async: bool) -> Callable[..., Any]:
     def handle(original: Callable[..., Any], transport: Any, request: Any) -> Any:
         url = request.url
         port = url.port or (443 if url.scheme == "https" else 80)
-        if not is_watched(request.method, url.host, port, url.raw_path.decode()):
+        if not is_watched(
+            request.method, url.host, port, url.raw_path.decode(), getattr(request, "_content", None)
+        ):
             return original(transport, request)
         response = _Request(library, transport, partial(original, transport), request, is_async).respond(None)
         return response if is_async else finish(response)

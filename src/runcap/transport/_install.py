@@ -15,6 +15,7 @@ from runcap._errors import UsageError
 from runcap._io import SYNC, finish
 from runcap._money import Dollars
 from runcap._text import check_labels
+from runcap.gate import replaced_by_exec
 from runcap.loops import Policy, check_policy
 from runcap.runs import (
     Installation,
@@ -65,6 +66,8 @@ def install(
         installed = installation() or Installation()
         if arguments not in (_NO_ARGUMENTS, installed.arguments):
             installed = Installation(_open(plan, loops, installed), arguments)
+        if installation() is None:
+            _restore_addresses()
         activate(installed)
         host_settings(max_age_seconds=0)
     return run_of(installed.run) if installed.run else None
@@ -87,6 +90,15 @@ def _open(plan: Plan, loops: Policy, installed: Installation) -> LiveRun:
     # Exit handlers run last to first, and the store has just registered its own.
     atexit.register(lambda: _end(run, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
     return run
+
+
+def _restore_addresses() -> None:
+    """`exec` bars signed requests, which it cannot relay. From now on this process meters them for it."""
+    for name, value in replaced_by_exec().items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _end(run: LiveRun, error: BaseException | None) -> None:

@@ -117,7 +117,7 @@ def _send_if_watched(
 ) -> Any:
     url = urlsplit(request.url)
     port = url.port or (443 if url.scheme == "https" else 80)
-    if not is_watched(request.method, url.hostname or "", port, url.path):
+    if not is_watched(request.method, url.hostname or "", port, url.path, request.body):
         return original(adapter, request, *arguments, **options)
     return _send(original, adapter, None, request, dict(zip(_OPTIONS, arguments, strict=False)) | options)
 

@@ -46,6 +46,10 @@ _RESOURCE = re.compile(
     r".*:([a-zA-Z]+)$|.*/(?:v\d\w*|locations/[^/]+)/([a-zA-Z_-]+)(?:/|$)|.*/([a-zA-Z_-]+)(?:/|$)"
 )
 """A path's verb, or else the part after its version or location, or else the last part that is no id."""
+_ANY_PROTOCOL = re.compile(
+    re.sub(r"\?P<\w+>", "?:", "|".join(one.paths.pattern for one in PROTOCOLS.values()))
+)
+"""Under `install` every request of the process is tested, and one search is quicker than many."""
 _SIGNATURE = re.compile(r"AWS4-\S+ Credential=([^/]*)")
 
 
@@ -93,7 +97,7 @@ def may_be_for_model(method: str, host: str, port: int | None, path: str, settin
     """A quick test that needs no body. If it fails, so does `is_for_model`."""
     if method.upper() in _READ_ONLY:
         return False
-    return not find_host(host, port, settings)[0].is_shared or _protocol_at(path) is not None
+    return not find_host(host, port, settings)[0].is_shared or _ANY_PROTOCOL.search(_bare(path)) is not None
 
 
 def is_for_model(
@@ -110,9 +114,13 @@ def is_for_model(
     return bool(model) and protocol.recognises(fields, model)
 
 
+def _bare(path: str) -> str:
+    return unquote(path.partition("?")[0].rstrip("/"))
+
+
 def _protocol_at(path: str) -> tuple[Protocol, dict[str, str]] | None:
     """The protocol of a path, and the names in it. Only the path's end counts, so it may have any prefix."""
-    path = unquote(path.partition("?")[0].rstrip("/"))
+    path = _bare(path)
     for protocol in PROTOCOLS.values():
         if found := protocol.paths.search(path):
             return protocol, found.groupdict()
