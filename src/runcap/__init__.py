@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from runcap.tools import Context, tool
     from runcap.tools._browser import browser_tool
     from runcap.tools._mcp import mcp_tools
-    from runcap.transport import Run, cap, guard, install
+    from runcap.transport import Middleware, Run, cap, guard, install
 
 __all__ = [
     "Agent",
@@ -26,6 +26,7 @@ __all__ = [
     "Context",
     "Event",
     "KeyConflict",
+    "Middleware",
     "Result",
     "Run",
     "RuncapError",
@@ -59,7 +60,7 @@ _HOMES = {
     "tools": ["Context", "tool"],
     "tools._browser": ["browser_tool"],
     "tools._mcp": ["mcp_tools"],
-    "transport": ["Run", "cap", "guard", "install"],
+    "transport": ["Middleware", "Run", "cap", "guard", "install"],
 }
 
 if not TYPE_CHECKING:

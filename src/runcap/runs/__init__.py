@@ -11,6 +11,7 @@ from runcap.runs._current import (
     set_current_run,
     working_in,
 )
+from runcap.runs._lazy import LazyRun
 from runcap.runs._live import LiveRun
 from runcap.runs._open import (
     STOPPED_ALL,
@@ -36,6 +37,7 @@ from runcap.runs._tenants import (
     remove_limit,
     set_limit,
     stop_labelled,
+    tightest_balance,
 )
 from runcap.runs._threads import parent_process_id, warn_if_parent_is_capped
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
@@ -46,6 +48,7 @@ __all__ = [
     "Balance",
     "Block",
     "Installation",
+    "LazyRun",
     "LiveRun",
     "Plan",
     "RunAddress",
@@ -79,6 +82,7 @@ __all__ = [
     "stop_of",
     "surroundings",
     "task_hash",
+    "tightest_balance",
     "warn_if_parent_is_capped",
     "whose",
     "with_store",

@@ -100,7 +100,7 @@ async def _taking(io: IO, parent: LiveRun | None, take: Callable[[], LiveRun]) -
 async def open_run(io: IO, plan: Plan, parent: LiveRun | None = None) -> LiveRun:
     """Start a run; or, by its key, join, resume or find the one that exists."""
     _threads.warn_if_apart(parent)
-    run = await _taking(io, parent, lambda: _open(plan, parent))
+    run = await _taking(io, parent, lambda: open_now(plan, parent))
     _threads.note(run)
     return run
 
@@ -122,7 +122,8 @@ def ending_for(error: BaseException | None) -> Ending:
     return Ending(Status.STOPPED, Reason.CANCELLED, "run", "It was interrupted.", True)
 
 
-def _open(plan: Plan, parent: LiveRun | None) -> LiveRun:
+def open_now(plan: Plan, parent: LiveRun | None) -> LiveRun:
+    """The blocking part of `open_run`."""
     store, settings = surroundings(parent)
     store.lease.reap(force=plan.key is not None)
     prune_if_due(store.database, settings)

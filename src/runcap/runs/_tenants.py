@@ -115,8 +115,14 @@ def remaining(labels: Mapping[str, object]) -> Balance | None:
 
     Limits for everyone count, and those for each value of a label that is not given do not.
     """
-    given, limits, store = _checked(labels), load_settings().limits, open_store()
-    allowances = [one for one in store.limits.concerning(limits, given) if one.nanos is not None]
+    return tightest_balance(_checked(labels))
+
+
+def tightest_balance(labels: Mapping[str, str], *, read_only: bool = False) -> Balance | None:
+    """`read_only` adds up the calls of a period that has no running totals yet, and does not start them."""
+    limits, store = load_settings().limits, open_store()
+    concerning = store.limits.concerning(limits, labels, read_only=read_only)
+    allowances = [one for one in concerning if one.nanos is not None]
     latches = store.limits.latches_on(allowances) if any(one.limit.latch for one in allowances) else []
     balances = [_balance(one, any(map(one.is_tripped_by, latches))) for one in allowances]
     return min(balances, key=_tightness, default=None)

@@ -48,7 +48,13 @@ def counting(database: Database, read: Callable[[], T]) -> T:
 
 
 def allowances_for(
-    reader: Reader, now: float, limits: Sequence[Limit], labels: Mapping[str, str], *, lock: bool = False
+    reader: Reader,
+    now: float,
+    limits: Sequence[Limit],
+    labels: Mapping[str, str],
+    *,
+    lock: bool = False,
+    if_uncounted: IfUncounted | None = None,
 ) -> list[Allowance]:
     """Those that bind a call with these labels. `lock` keeps their credit as it is, in a transaction."""
     accounts = [Account(*pair) for pair in labels.items()]
@@ -61,7 +67,7 @@ def allowances_for(
     def ask_to_count(period: Period) -> Mapping[str, Totals]:
         raise Uncounted([limit for limit, _ in bindings])
 
-    return _read(reader, now, bindings, ask_to_count, lock=lock)
+    return _read(reader, now, bindings, if_uncounted or ask_to_count, lock=lock)
 
 
 def _bindings_of(reader: Reader, limits: Sequence[Limit], accounts: Sequence[Account]) -> Iterator[_Binding]:
@@ -199,9 +205,15 @@ class Limits:
         database = self._database
         return counting(database, lambda: allowances_for(database, database.now(), limits, labels))
 
-    def concerning(self, limits: Sequence[Limit], labels: Mapping[str, str]) -> list[Allowance]:
+    def concerning(
+        self, limits: Sequence[Limit], labels: Mapping[str, str], *, read_only: bool = False
+    ) -> list[Allowance]:
         """Like `binding`, but without the limits for each value of a label that is not given."""
-        return self.binding([one for one in limits if one.each is None or one.each in labels], labels)
+        limits, database = [one for one in limits if one.each is None or one.each in labels], self._database
+        if not read_only:
+            return self.binding(limits, labels)
+        summed = cache(partial(summed_from_calls, database))
+        return allowances_for(database, database.now(), limits, labels, if_uncounted=summed)
 
     def latches_on(self, allowances: Sequence[Allowance]) -> list[Latch]:
         return latches_on(self._database, allowances)

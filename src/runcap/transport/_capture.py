@@ -16,6 +16,7 @@ from runcap._settings import Settings, load_settings
 from runcap.gate import WEBSOCKET, AgentCall, Attempt, check_unmetered, header_for, metered_endpoint
 from runcap.relay import Detour, Exchange, Failure, HttpResponse, relay
 from runcap.runs import (
+    LazyRun,
     LiveRun,
     Plan,
     current_run,
@@ -224,6 +225,8 @@ async def capture(request: Caught[Response], guard: Guard | None) -> Metered[Res
         endpoint = metered_endpoint(run, request.method, host, request.port, url.path, request.headers)
         if endpoint is None:
             return None
+        if isinstance(run, LazyRun):
+            await run.ready(request.io)
         if run is None and installation():
             run = own_run = await open_run(request.io, Plan("install", only(None, None, None, None)))
             run.loops = "progress"
