@@ -270,7 +270,8 @@ class ClosedStreams:
         host = {"tokens_per_second": 200, "close_lag": 1 if self.host_stops else None}
         with provider(settings, caching=False, **host) as fake, ThreadPoolExecutor(50) as pool:
             fake.script = Fault.endless() if self.host_stops else Reply(text(1_500, 0))
-            runs = list(pool.map(partial(self._close_one, kind(fake.url, stream), prompt_tokens), range(50)))
+            caller = kind(fake.url, stream)
+            runs = list(pool.map(partial(self._close_one, caller, prompt_tokens), range(50)))
             give_up = time.monotonic() + 120
             while any(run.calls[0].outcome == "pending" for run in runs) and time.monotonic() < give_up:
                 time.sleep(0.5)

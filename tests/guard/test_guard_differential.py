@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import islice, zip_longest
+from itertools import count, islice, zip_longest
 from pathlib import Path
 from unittest import mock
 
@@ -218,7 +218,14 @@ async def make_async_call(call, client):
 
 def wait_for_background_reads():
     """A closed stream may still be read to its end, which needs its client to stay open."""
-    wait_until(lambda: not holds())
+    rounds = count(1)
+
+    def have_ended():
+        if next(rounds) % 20 == 0:
+            gc.collect()  # Google's async client lets go of an unfinished stream only when it is collected.
+        return not holds()
+
+    wait_until(have_ended)
 
 
 def in_turn(fake, wrap, calls):
@@ -238,8 +245,6 @@ def in_tasks(fake, wrap, calls):
     async def main():
         clients = [call.connect(fake, is_async=True) for call in calls]
         await asyncio.gather(*map(make_async_call, calls, map(wrap, clients)))
-        if any(call.api == "gemini" and call.stream for call in calls):
-            gc.collect()  # Google's async client lets go of an unfinished stream only when it is collected.
         await asyncio.to_thread(wait_for_background_reads)
         for call, client in zip(calls, clients, strict=True):
             await resolved(client.aio.aclose() if call.api == "gemini" else client.close())
