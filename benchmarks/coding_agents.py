@@ -61,7 +61,8 @@ const {anthropic} = require("@ai-sdk/anthropic"), {openai} = require("@ai-sdk/op
 """
 MOST_REFUSALS = 2
 """More requests than these after a stop would be a retry storm."""
-DONE = "All done."
+DONE = "§"
+"""The last answer. It is one character, since a full-screen program may draw a longer one in pieces."""
 
 
 class Agent(NamedTuple):
@@ -110,7 +111,7 @@ def stopped(outcome: Outcome, why: str) -> dict[str, bool]:
 def finished(outcome: Outcome) -> dict[str, bool]:
     return {
         "exit code 0": outcome.code == 0,
-        "the answer is shown": DONE.replace(" ", "") in outcome.shown.replace(" ", ""),
+        "the answer is shown": DONE in outcome.shown,
         "the log covers the bill": 0 < outcome.fake.bill <= outcome.logged,
     }
 
@@ -170,7 +171,7 @@ def check_terminal(agent: Agent, packages: Path) -> Iterator[Check]:
         if agent is CLAUDE:
             marks["both status lines"] = terminal.shows("$0.00 of $1.00") and terminal.shows("my-own-line")
         else:
-            marks["it starts"] = terminal.shows("gpt-")
+            marks["it starts"] = terminal.shows("shortcuts")
             terminal.watch(3)
         terminal.say("Do the work")
         marks["it is told how to go on"] = terminal.shows("Paused.") and terminal.shows("runcap raise")
@@ -194,7 +195,7 @@ def check_faults(packages: Path) -> Iterator[Check]:
         "two drops": [Fault.cut(text, at=0.3), Fault.drop()],
         "six 500s": [Fault.status(500)] * 6,
     }.items():
-        done = run(CLAUDE._replace(call=echo), packages, after(*faults), "--usd 2", close_lag=0.5)
+        done = run(CLAUDE, packages, after(*faults), "--usd 2", **host)
         yield name, done, finished(done)
 
     slow = Reply(" ".join(f"word{index}" for index in range(5000)))
@@ -203,6 +204,7 @@ def check_faults(packages: Path) -> Iterator[Check]:
         lambda request: DONE if "Stop" in request.last_user_text or not request.tools else slow,
         **host,
     ) as home:
+        home.write("work/runcap.toml", '[hosts."127.0.0.1"]\nlike = "anthropic"')  # It stops when closed.
         terminal = Terminal(home, "--usd 2", CLAUDE.session)
         terminal.shows("$0.00 of $2.00")
         terminal.say("Write at length")

@@ -90,6 +90,11 @@ def test_a_wait_for_a_standing_limit_ends_when_that_changes(provider, waiting):
     assert process.communicate(timeout=60)[0] == "completed\n"
 
 
+def test_a_wait_for_a_files_limit_says_that_an_edit_needs_a_new_exec(provider, waiting, configure):
+    configure('[[limits]]\nper = "day"\nusd = 0')
+    assert "only to a new `runcap exec`" in waiting("send().read()").stderr.readline()
+
+
 def test_a_stop_and_a_deadline_each_end_a_wait(provider, waiting):
     process = waiting("send().read()", "--steps", 0)
     runcap.stop("k")

@@ -142,7 +142,8 @@ def _fit(own: RunRow, demand: Demand, ceilings: list[Ceiling], crowd: Crowd | No
         stops_run, trips = _consequences(demand, refusing)
         # An untripped tripwire refuses this call alone, so a stop must name one of the other limits.
         named = next((one for one in refusing if one in trips or not _is_tripwire(one)), refusing[0])
-        return Refuse(_refusals.over(named, own.id, demand, trips=named in trips), stops_run, trips)
+        stop = _refusals.over(named, own.id, demand, trips=named in trips, is_exec=own.kind == "exec")
+        return Refuse(stop, stops_run, trips)
 
     binding = [one for one in ceilings if not one.only_watches]
     whole = Go(demand.wanted, binding, would_refuse=too_low[0].reason if too_low else None)

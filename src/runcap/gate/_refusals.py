@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from runcap._errors import Stopped
 from runcap._money import NANOS_PER_USD, dollars, to_usd
+from runcap._settings import STORED
 from runcap._status import Reason
 from runcap.gate._ceilings import Ceiling, Demand
 from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose
@@ -14,7 +15,7 @@ _CENT_NANOS = NANOS_PER_USD // 100
 _USEFUL_OUTPUT_TOKENS = 16_000
 
 
-def over(ceiling: Ceiling, run_id: str, demand: Demand, *, trips: bool) -> Stopped:
+def over(ceiling: Ceiling, run_id: str, demand: Demand, *, trips: bool, is_exec: bool) -> Stopped:
     detail = f"the next call needs {_amount(ceiling, ceiling.need.at(demand.floor))}"
     if demand.unbounded and ceiling.need.per_input_token:
         detail += f" (with the allowance of unbounded_tokens under [gate], since {demand.unbounded})"
@@ -25,7 +26,10 @@ def over(ceiling: Ceiling, run_id: str, demand: Demand, *, trips: bool) -> Stopp
     if ceiling.reserved:
         detail += f" beside the {_amount(ceiling, ceiling.reserved)} set aside for a closing answer"
     happened = f"was reached: {_amount(ceiling, ceiling.used)} used, and {detail}"
-    return _stop(ceiling, run_id, happened, trips, "" if trips else _overdraft_advice(ceiling, demand))
+    advice = "" if trips else _overdraft_advice(ceiling, demand)
+    if is_exec and isinstance(ceiling.owner, Allowance) and ceiling.owner.limit.source != STORED:
+        advice += " A higher limit in a file applies only to a new `runcap exec`."
+    return _stop(ceiling, run_id, happened, trips, advice)
 
 
 def cut_short(ceiling: Ceiling, run_id: str, output_cap: int, wanted: int, *, trips: bool) -> Stopped:
