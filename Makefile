@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench examples dev
+.PHONY: demo test lint bench examples frameworks oldest dev
 
 demo: $(VENV)/.installed
 	@$(BIN)/runcap demo
@@ -25,6 +25,17 @@ bench: dev
 # It builds an environment of its own, for the frameworks that the examples use.
 examples:
 	PYTHON="$(PYTHON)" examples/test.sh
+
+# Each framework's endless loop under runcap.install, in environments of their own.
+frameworks: dev
+	$(BIN)/python benchmarks/frameworks.py $(ARGS)
+
+# The guard's tests on the oldest supported SDKs.
+oldest: dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --editable . --requirement .ci/oldest.txt \
+		boto3 hypothesis pytest pytest-timeout pytest-xdist websockets
+	.venv-oldest/bin/python -m pytest -n auto tests/guard -k "not postgres" $(ARGS)
 
 dev: $(VENV)/.installed-dev
 

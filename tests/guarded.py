@@ -1,6 +1,7 @@
 """What the tests of `guard` and of the ledger share."""
 
 import asyncio
+import importlib.metadata
 import inspect
 import os
 import random
@@ -15,6 +16,10 @@ APIS = ("anthropic-messages", "openai-responses", "openai-chat")
 each_api = pytest.mark.parametrize("api", APIS)
 STOPS_WHEN_CLOSED = 'hosts."127.0.0.1".like = "anthropic"'
 """Lists the fake provider as a host that stops billing when a stream is closed."""
+HAS_OLD_SDKS = importlib.metadata.version("openai").startswith("1.")
+SDK_HTTP = importlib.import_module("httpx" if HAS_OLD_SDKS else "httpx2")
+"""The library that the installed SDKs send with. `make oldest` runs these tests on the oldest SDKs."""
+needs_new_sdks = pytest.mark.skipif(HAS_OLD_SDKS, reason="The oldest SDKs lack what this tests.")
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

@@ -1,7 +1,5 @@
 """A call that passes a client's gate and a gateway's, on one store, is held and charged once."""
 
-import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -9,11 +7,11 @@ import httpx2
 import pytest
 from children import program
 from guarded import holds, refusal, stored
-from support import cli, wait_until
+from support import cli
 
 import runcap
 from runcap.store import open_store
-from runcap.testing import Reply
+from runcap.testing import Fault, Reply
 
 BODY = {"model": "claude-opus-5-5", "max_tokens": 1024, "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -44,21 +42,11 @@ def test_it_counts_once_in_both_runs_and_in_the_standing_limits(
 
 
 def test_in_flight_it_is_held_once(each_store, daily_limit, start, provider):
-    go = threading.Event()
-    provider.script = lambda request: go.wait(50) and "Done."
+    provider.script = Fault.stall("Half of it")
     http = client_of(start())
-    with runcap.cap(usd=1) as run, ThreadPoolExecutor() as pool:
-        sent = pool.submit(post, run.guard(http))
-        try:
-            [held] = wait_until(
-                lambda: len(run.calls) == 2 and [one.held_usd for one in run.calls if one.held_usd]
-            )
-            assert (
-                Decimal(stored(run).held_nanos) / 10**9 == runcap.remaining({"user": "ada"}).held_usd == held
-            )
-        finally:
-            go.set()
-        assert sent.result().status_code == 200
+    with runcap.cap(usd=1) as run, http.stream("POST", "/v1/messages", json=BODY | {"stream": True}):
+        [held] = [call.held_usd for call in run.calls if call.held_usd]
+        assert Decimal(stored(run).held_nanos) / 10**9 == runcap.remaining({"user": "ada"}).held_usd == held
 
 
 def test_clients_whose_holds_would_fill_the_gateways_limit_all_get_through(
@@ -89,22 +77,16 @@ def test_the_gateways_prices_and_limits_bind_a_client_with_cheap_prices(
 
 def test_no_client_can_claim_that_its_call_was_held(daily_limit, start, provider, ledger):
     """The ids are made up, settled, and held for a call to another address."""
-    gateway, go = start(), threading.Event()
-    provider.script = lambda request: (
-        go.wait(50) and "Done." if "Wait" in json.dumps(request.body) else "Done."
-    )
-    direct = httpx2.Client(base_url=provider.url, verify=False, timeout=50)
-    with runcap.cap(usd=1) as run, ThreadPoolExecutor() as pool:
-        post(run.guard(direct))
-        waiting = pool.submit(post, run.guard(direct), system="Wait")
-        try:
-            wait_until(lambda: len(run.calls) == 2)
-            for id in ("0" * 22, "' OR 1=1", *(call.id for call in open_store().ledger.calls())):
+    gateway, direct = start(), runcap.guard(httpx2.Client(base_url=provider.url, verify=False, timeout=50))
+    provider.script = ["Done.", Fault.stall("Half of it"), "Done."]
+    with runcap.cap(usd=1) as run:
+        post(direct)
+        with direct.stream("POST", "/v1/messages", json=BODY | {"stream": True}):
+            before = run.calls
+            for id in ("0" * 22, "' OR 1=1", *[call.id for call in open_store().ledger.calls()]):
                 assert gateway.call(headers={"x-runcap-call": id}).status_code == 200
-        finally:
-            go.set()
-        waiting.result()
-    assert (len(ledger.calls()), len(run.calls), ledger.usd()) == (6, 2, provider.bill)
+            assert (run.calls, runcap.remaining({"user": "ada"}).held_usd) == (before, before[1].held_usd)
+    assert [call.usd for call in ledger.calls()[2:]] == [request.usd for request in provider.requests[2:]]
 
 
 def test_a_gateway_on_another_store_keeps_its_own_count(daily_limit, start, provider, tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from guarded import (
     create,
     each_api,
     holds,
+    needs_new_sdks,
     noise,
     post,
     refusal,
@@ -168,6 +169,7 @@ def test_a_dead_process_is_charged_within_five_seconds_and_nobody_waits_on_it(ea
     assert dead.spent_nanos >= fake.requests[0].usd * 10**9
 
 
+@needs_new_sdks
 @pytest.mark.parametrize("usd", ["0.25", "50"], ids=["by money", "by head count"])
 def test_fan_out(each_store, fake, configure, usd):
     def delegate(task: str) -> str:
@@ -192,6 +194,7 @@ def test_fan_out(each_store, fake, configure, usd):
     assert not holds()
 
 
+@needs_new_sdks
 def test_fan_out_ends_when_its_root_is_stopped(fake):
     def delegate(task: str) -> str:
         """Hand a task to a sub-agent."""

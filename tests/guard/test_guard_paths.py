@@ -10,7 +10,9 @@ import httpx2
 import pydantic
 import pytest
 from guarded import (
+    HAS_OLD_SDKS,
     HELLO,
+    SDK_HTTP,
     STOPS_WHEN_CLOSED,
     bare,
     body,
@@ -102,7 +104,7 @@ def test_every_path_is_charged_exactly_and_refused_with_no_money(fake, sdk, is_a
 @pytest.mark.parametrize("api", ["anthropic-messages", "openai-chat"])
 def test_a_copy_with_another_http_client_is_still_guarded(fake, api, is_async):
     def moved(client):
-        http = (httpx2.AsyncClient if is_async else httpx2.Client)(verify=False)
+        http = (SDK_HTTP.AsyncClient if is_async else SDK_HTTP.Client)(verify=False)
         return client.with_options(timeout=30).with_options(http_client=http)
 
     async def main():
@@ -146,14 +148,14 @@ def test_the_tool_runner_and_its_threads_are_bounded_and_stopped(provider):
             **A | {"model": "claude-opus-5-5"}, tools=[read]
         )
         assert refusal(runner.until_done).reason == "usd"
-    assert provider.requests[-1].body["thread"]["type"] == "continue"
+    assert HAS_OLD_SDKS or provider.requests[-1].body["thread"]["type"] == "continue"
     assert all(call.bounded and call.usd <= call.held_usd for call in run.calls)
     assert Decimal("0.15") < run.usd == provider.bill <= Decimal("0.30")
 
 
-class Counting(httpx2.BaseTransport):
+class Counting(SDK_HTTP.BaseTransport):
     def __init__(self):
-        self.inner, self.count = httpx2.HTTPTransport(verify=False), 0
+        self.inner, self.count = SDK_HTTP.HTTPTransport(verify=False), 0
 
     def handle_request(self, request):
         self.count += 1
@@ -164,7 +166,7 @@ class Counting(httpx2.BaseTransport):
 def test_a_users_own_transport_still_carries_the_call(fake, way):
     own = Counting()
     options = {"transport": own} if way == "transport" else {"mounts": {"http://": own, "https://": None}}
-    client = client_for(fake, http_client=httpx2.Client(verify=False, **options))
+    client = client_for(fake, http_client=SDK_HTTP.Client(verify=False, **options))
     with runcap.cap(steps=1) as run:
         create(client)
         assert refusal(create, client).reason == "steps"
@@ -179,7 +181,7 @@ def test_a_users_own_proxy_still_carries_the_call(fake, monkeypatch, way):
     if way == "variable":
         monkeypatch.setenv("http_proxy", fake.url)
     with FakeProvider() as behind, runcap.cap(usd=1) as run:
-        http = httpx2.Client(verify=False, proxy=fake.url if way == "argument" else None)
+        http = SDK_HTTP.Client(verify=False, proxy=fake.url if way == "argument" else None)
         create(client_for(behind, http_client=http))
     assert not behind.requests
     assert run.usd == fake.bill > 0
@@ -252,7 +254,7 @@ def test_free_endpoints_pass_with_no_run(fake):
     claude, gpt = client_for(fake), client_for(fake, "openai")
     assert list(claude.models.list())
     assert claude.messages.count_tokens(model="model", messages=HELLO).input_tokens
-    assert gpt.responses.input_tokens.count(**R).input_tokens
+    assert HAS_OLD_SDKS or gpt.responses.input_tokens.count(**R).input_tokens
     assert gpt.files.create(file=("a.txt", b"text"), purpose="user_data").id
     assert fake.bill == 0
 
@@ -264,7 +266,11 @@ UNMETERED = {
     "background": lambda c: c.responses.create(**R, background=True),
     "audio": lambda c: c.audio.speech.create(model="model", input="Hello", voice="ash"),
     "images": lambda c: c.images.generate(prompt="A cat"),
-    "websocket": lambda c: c.with_options(timeout=5).responses.connect().enter(),
+    "websocket": lambda c: (
+        c.with_options(timeout=5).realtime.connect(model="model")
+        if HAS_OLD_SDKS
+        else c.with_options(timeout=5).responses.connect()
+    ).enter(),
 }
 
 
@@ -293,7 +299,7 @@ def test_a_body_that_cannot_be_read_is_refused(fake, content):
 
 
 def test_guarding_twice_charges_once(fake):
-    client = fake.anthropic(http_client=bare())
+    client = fake.anthropic(http_client=bare(SDK_HTTP.Client))
     assert runcap.guard(runcap.guard(client)) is client
     with runcap.cap(usd=1) as run:
         create(client)

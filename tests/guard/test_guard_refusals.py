@@ -13,7 +13,7 @@ import anthropic
 import httpx2
 import openai
 import pytest
-from guarded import HELLO, bare, body, client_for, create, noise, post, refusal, resolved
+from guarded import HELLO, SDK_HTTP, bare, body, client_for, create, noise, post, refusal, resolved
 
 import runcap
 from runcap.testing import Fault, Reply
@@ -265,7 +265,9 @@ def test_broken_signature(fake, name, prefix):
 
 
 def test_a_signed_request_that_cannot_be_signed_again_goes_unchanged_or_not_at_all(fake):
-    client = anthropic.AnthropicAWS(aws_region="us-east-1", workspace_id="w", http_client=bare())
+    client = anthropic.AnthropicAWS(
+        aws_region="us-east-1", workspace_id="w", http_client=bare(SDK_HTTP.Client)
+    )
     with runcap.cap(usd="0.10"):
         create(client)
         assert "signed" in refusal(create, client, cap=20_000).message

@@ -6,7 +6,18 @@ import gc
 from decimal import Decimal
 
 import pytest
-from guarded import STOPS_WHEN_CLOSED, bare, body, client_for, create, each_api, holds, post, resolved
+from guarded import (
+    STOPS_WHEN_CLOSED,
+    bare,
+    body,
+    client_for,
+    create,
+    each_api,
+    holds,
+    needs_new_sdks,
+    post,
+    resolved,
+)
 from support import cli, json_lines, python, wait_until
 
 import runcap
@@ -56,6 +67,7 @@ def test_stop_button(stopping, configure, api, is_async):
     assert not holds()
 
 
+@needs_new_sdks
 def test_closing_an_agents_stream_is_charged_by_its_time(stopping):
     async def main():
         agent = runcap.Agent("model", client=stopping.async_anthropic())

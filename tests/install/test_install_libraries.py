@@ -1,6 +1,7 @@
 """Each HTTP library is metered by `install`, by `guard` and by both, and behaves as it does without them."""
 
 import asyncio
+import contextlib
 import gc
 import json
 import threading
@@ -101,14 +102,17 @@ def test_a_stream_arrives_before_it_ends_and_is_settled_when_it_is_closed(fake, 
     assert not holds()
 
 
+@pytest.mark.parametrize("way", ["install", "guard"])
 @each_library
-def test_a_closed_stream_is_read_on_where_it_is_billed_anyway(fake, name):
+def test_a_closed_stream_is_read_on_where_it_is_billed_anyway_even_if_its_client_closes(fake, name, way):
     async def work(library):
-        async with library.open(f"{slow.url}/v1/messages", body(stream=True)) as got:
-            await anext(got.chunks)
+        hook(library, way)
+        with runcap.cap(usd=1) if way == "guard" else contextlib.nullcontext():
+            async with library.open(f"{slow.url}/v1/messages", body(stream=True)) as got:
+                await anext(got.chunks)
+        await library.close()
         await asyncio.to_thread(wait_until, lambda: not holds())
 
-    runcap.install()
     with FakeProvider("word " * 200, tokens_per_second=1000, caching=False) as slow:
         using(name, work)
     assert [(call.outcome, call.nanos) for call in open_store().ledger.calls()] == [("ok", slow.bill * 10**9)]

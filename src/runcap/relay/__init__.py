@@ -2,7 +2,16 @@
 
 from runcap.relay._adapter import Detour, Failure, HttpAdapter, HttpResponse
 from runcap.relay._blame import shortage_behind
-from runcap.relay._exchange import Exchange
+from runcap.relay._exchange import Exchange, background_reads
 from runcap.relay._relay import relay
 
-__all__ = ["Detour", "Exchange", "Failure", "HttpAdapter", "HttpResponse", "relay", "shortage_behind"]
+__all__ = [
+    "Detour",
+    "Exchange",
+    "Failure",
+    "HttpAdapter",
+    "HttpResponse",
+    "background_reads",
+    "relay",
+    "shortage_behind",
+]

@@ -200,6 +200,11 @@ class Exchange(Generic[Response]):
         return self._has_response or (self._adapter.has_written and not never_began)
 
 
+def background_reads() -> list[tuple[HttpAdapter[Any], Job]]:
+    """The streams that are being read on. Whoever closes their connections must wait for these jobs."""
+    return [(one._adapter, one.background) for one in list(_in_background) if one.background]
+
+
 @cache
 def _settle_at_exit() -> None:
     """A script that ends gives its background reads a moment. Those that need longer cost their holds."""

@@ -15,6 +15,7 @@ from runcap.relay import Failure
 from runcap.relay.aiohttp_adapter import AiohttpResponse, NotingBody, failure_of
 from runcap.runs import installation
 from runcap.transport._capture import Caught, Guard, Metered, Outgoing, capture, is_watched, refuse_websocket
+from runcap.transport._closing import aclose_when_idle, has_tasks, reads_on, start_task
 from runcap.transport._patching import clone, patch
 
 _VERBS = frozenset({"request", "get", "options", "head", "post", "put", "patch", "delete", "ws_connect"})
@@ -24,6 +25,7 @@ _LONGEST_LINE_BYTES = 2**26
 class _Request(Caught[AiohttpResponse]):
     def __init__(self, request: aiohttp.ClientRequest, handler: Any, decompresses: bool) -> None:
         super().__init__(ASYNC, request.method, str(request.url), request.headers)
+        self.pool = request.session.connector
         self._request = request
         self._handler = handler
         self._decompresses = decompresses
@@ -84,7 +86,6 @@ class _NoFlowControl:
 
 
 _NO_FLOW_CONTROL: Any = _NoFlowControl()
-_closing: set[asyncio.Task[None]] = set()
 
 
 class _Connection:
@@ -107,9 +108,7 @@ class _Connection:
 
     def close(self) -> None:
         if self._closed is None and not self._loop.is_closed():
-            self._closed = self._loop.create_task(self._metered.close())
-            _closing.add(self._closed)
-            self._closed.add_done_callback(_closing.discard)
+            self._closed = start_task(self._loop, self._metered.close())
 
     release = close
 
@@ -148,9 +147,20 @@ def _request(
     return original(session, *arguments, **options)
 
 
+async def _close(original: Callable[..., Any], session: Any) -> None:
+    connector = session.connector
+    if has_tasks():
+        await asyncio.sleep(0)  # A stream that was released just now has yet to begin its background read.
+    if connector and session.connector_owner and reads_on(connector):
+        session.detach()
+        await aclose_when_idle(connector, connector.close)
+    await original(session)
+
+
 def patch_session() -> None:
     """For `install`."""
     patch(aiohttp.ClientSession, "_request", _request_if_installed)
+    patch(aiohttp.ClientSession, "close", _close)
 
 
 def _request_if_installed(original: Callable[..., Any], session: Any, *arguments: Any, **options: Any) -> Any:
@@ -191,4 +201,5 @@ def guarded(session: Any, guard: Guard) -> Any:
         return _PinnedSession(session, guard)
     if not isinstance(session, _PinnedSession):
         vars(session)["_request"] = partial(_request, type(session)._request, session, guard)
+        vars(session)["close"] = partial(_close, type(session).close, session)
     return session

@@ -75,6 +75,9 @@ class Outgoing(NamedTuple):
 class Caught(Generic[Response]):
     """One request of the application's, as the relay's `HttpAdapter`. Each library has a subclass."""
 
+    pool: object = None
+    """What holds its connection, if to close that would cut a stream."""
+
     def __init__(self, io: IO, method: str, url: str, headers: Mapping[str, str]) -> None:
         """`headers` must find names in lower case."""
         self.io = io

@@ -11,6 +11,7 @@ from typing import Any, Self
 from runcap._io import ASYNC, SYNC, finish, iterate
 from runcap.relay import Failure
 from runcap.transport._capture import Caught, Guard, Metered, Outgoing, capture, is_watched
+from runcap.transport._closing import aclose_when_idle, close_when_idle
 from runcap.transport._patching import clone, patch
 
 LIBRARIES = ("httpx2", "httpx")
@@ -60,6 +61,7 @@ class _Request(Caught[_Response]):
         self, library: ModuleType, transport: Any, handle: Callable[[Any], Any], request: Any, is_async: bool
     ) -> None:
         super().__init__(ASYNC if is_async else SYNC, request.method, str(request.url), request.headers)
+        self.pool = transport
         self._library = library
         self._request = request
         self._handle = handle
@@ -162,6 +164,18 @@ def patch_transports(library: ModuleType) -> None:
     """For `install`. These transports reach the network, so mocks and apps in this process stay apart."""
     patch(library.HTTPTransport, "handle_request", _handler(library, is_async=False))
     patch(library.AsyncHTTPTransport, "handle_async_request", _handler(library, is_async=True))
+    for name in ("close", "__exit__"):
+        patch(library.HTTPTransport, name, _close)
+    for name in ("aclose", "__aexit__"):
+        patch(library.AsyncHTTPTransport, name, _aclose)
+
+
+def _close(original: Callable[..., Any], transport: Any, *arguments: Any, **options: Any) -> None:
+    close_when_idle(transport, partial(original, transport, *arguments, **options))
+
+
+async def _aclose(original: Callable[..., Any], transport: Any, *arguments: Any, **options: Any) -> None:
+    await aclose_when_idle(transport, partial(original, transport, *arguments, **options))
 
 
 @cache
@@ -169,9 +183,8 @@ def _handler(library: ModuleType, is_async: bool) -> Callable[..., Any]:
     def handle(original: Callable[..., Any], transport: Any, request: Any) -> Any:
         url = request.url
         port = url.port or (443 if url.scheme == "https" else 80)
-        if not is_watched(
-            request.method, url.host, port, url.raw_path.decode(), getattr(request, "_content", None)
-        ):
+        body = getattr(request, "_content", None)
+        if not is_watched(request.method, url.host, port, url.raw_path.decode(), body):
             return original(transport, request)
         response = _Request(library, transport, partial(original, transport), request, is_async).respond(None)
         return response if is_async else finish(response)
@@ -202,7 +215,7 @@ class GuardedTransport:
 
     def close(self, *error: object) -> None:
         if not self.guard.pin:
-            self.inner.close()
+            close_when_idle(self.inner, self.inner.close)
 
     async def __aenter__(self) -> Self:
         if not self.guard.pin:
@@ -211,7 +224,7 @@ class GuardedTransport:
 
     async def aclose(self, *error: object) -> None:
         if not self.guard.pin:
-            await self.inner.aclose()
+            await aclose_when_idle(self.inner, self.inner.aclose)
 
     __exit__, __aexit__ = close, aclose
 
