@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from runcap.tools import Context, tool
     from runcap.tools._browser import browser_tool
     from runcap.tools._mcp import mcp_tools
-    from runcap.transport import Middleware, Run, cap, guard, install
+    from runcap.transport import Middleware, Run, cap, charge, guard, install
 
 __all__ = [
     "Agent",
@@ -38,6 +38,7 @@ __all__ = [
     "add_credit",
     "browser_tool",
     "cap",
+    "charge",
     "complete_text",
     "guard",
     "install",
@@ -60,7 +61,7 @@ _HOMES = {
     "tools": ["Context", "tool"],
     "tools._browser": ["browser_tool"],
     "tools._mcp": ["mcp_tools"],
-    "transport": ["Middleware", "Run", "cap", "guard", "install"],
+    "transport": ["Middleware", "Run", "cap", "charge", "guard", "install"],
 }
 
 if not TYPE_CHECKING:

@@ -266,3 +266,14 @@ def test_a_waiting_job_frees_its_worker_raises_an_alert_and_goes_on_once_decided
     assert "A worker will go on" in cli("approve", "k").stderr and not Path("paid.txt").exists()
     assert "done  k" in cli("worker", "--drain", "--concurrency", 1).stderr
     assert Path("paid.txt").read_text() == "5\n"
+
+
+def test_a_late_approval_does_not_undo_a_stop(provider):
+    provider.script = [PAY, "Done."]
+    agent = shop(done := [])
+    waiting = agent.run("Go")
+    runcap.stop(waiting.id)
+    with pytest.raises(UsageError, match="was stopped"):
+        agent.resume(waiting.id, approve=ids(waiting))
+    assert not done and not waiting_runs(open_store().database)
+    assert agent.resume(waiting.id, approve=ids(agent.resume(waiting.id))).status == "completed"

@@ -190,3 +190,19 @@ def test_a_fallback_that_could_not_work_is_refused_before_any_spend(provider, mo
     with pytest.raises(UsageError, match="OPENAI_API_KEY"):
         agent_on(fallback=["gpt-6-luna"]).run("Go")
     assert not provider.requests
+
+
+def test_a_fallback_that_is_set_up_wrongly_is_passed_over(provider):
+    provider.script = by_model(first=[Fault.no_money()], spare=[Fault.status(404), "Done."])
+    assert agent_on(fallback=["unpriced-model", HAIKU, "gpt-6-luna"]).run("Go").text == "Done."
+    assert [request.model for request in provider.requests] == ["claude-opus-5-5", HAIKU, "gpt-6-luna"]
+
+
+def test_a_fallback_without_transcripts_stores_none_of_the_history(provider, configure):
+    configure("[store]\ntranscripts = false")
+    provider.script = by_model(first=[reads(1), Fault.no_money()], spare=["Done."])
+    agent = agent_on(tools=[read], fallback=["gpt-6-luna"])
+    result = agent.run("A secret task", key="k")
+    assert result.text == "Done." and agent.run("A secret task", key="k").status == "completed"
+    stored = str(open_store().journal.entries(result.id))
+    assert "gpt-6-luna" in stored and "secret" not in stored and "page 1" not in stored

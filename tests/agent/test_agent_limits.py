@@ -238,3 +238,15 @@ def test_an_agent_with_a_pinned_client_is_inside_that_cap_in_any_thread(provider
         results = list(pool.map(agent.run, ["One", "Two", "Three"]))
     assert {result.scope for result in results} == {f"ancestor:{outer.id}"}
     assert outer.usd == provider.bill <= 1
+
+
+def test_an_overdraft_lets_a_run_use_more_of_its_limit_and_a_resume_can_give_one(provider):
+    pages = endless()
+    provider.script = lambda request: "So far." if request.tools_forbidden else pages(request)
+    agent = agent_on(tools=[read], budget=Budget(usd="0.5", steps=99))
+    plain = agent.run("Go")
+    lent = agent.run("Go", budget=Budget(usd="0.5", steps=99, overdraft=1))
+    assert plain.status == lent.status == "completed_partial"
+    assert plain.steps < lent.steps and plain.usd < lent.usd <= 1.5
+    again = agent.run("Go")
+    assert agent.resume(plain.id, usd=1).steps < agent.resume(again.id, usd=1, overdraft=1).steps

@@ -149,7 +149,9 @@ class Caller:
     async def _wait_to_retry(self, failed: _retry.Failure, failures: int, closing: bool) -> None:
         run, settings, why = self._run, self._run.settings.retries, failed.why
         if not failed.retryable:
-            kind = Ended if failed.is_bad_request else ModelUnavailable
+            # A fallback that is set up wrongly must not keep the run from the other models.
+            is_first = self.in_use is self._all_clients[0]
+            kind = Ended if failed.is_bad_request and is_first else ModelUnavailable
             raise kind(failure(Reason.PROVIDER, f"The provider will not answer this request: {why}."))
         if failures == settings.attempts:
             raise ModelUnavailable(

@@ -41,6 +41,11 @@ def decide(store: Store, run_id: str, decisions: dict[str, Approval]) -> None:
     run = store.runs.find(run_id)
     if run.owner:
         raise AlreadyRunning(f"Run {run.id} is running, so it takes no decisions now. Wait for it.")
+    if (run.status, run.stop_reason) == (Status.WAITING, Reason.CANCELLED):
+        raise UsageError(
+            f"Run {run.id} was stopped while it waited, so it takes no decisions. To take it up again,"
+            " first resume it without one."
+        )
     state = Checkpoint.load(store, run.id)
     calls = {
         row.approval_id: row

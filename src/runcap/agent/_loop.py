@@ -16,6 +16,7 @@ import time
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from runcap._errors import Stopped
 from runcap._io import IO, is_abandoned
@@ -33,14 +34,13 @@ from runcap.agent._provider import ModelClient
 from runcap.agent._recorder import Recorder
 from runcap.agent._result import Result
 from runcap.agent._spec import Spec
-from runcap.gate import CLOSABLE, looping
+from runcap.gate import CLOSABLE, charge_fee, looping
 from runcap.loops import is_miss
 from runcap.runs import LiveRun, ending_for, set_current_run
 from runcap.store import Ending, ToolRow, ToolState
 from runcap.tools import Order, Runner, Site
 
 _ABANDONED = "The tool call that started it was given up, so nobody would read its answer."
-_UNLISTED = "The agent no longer lists that model."
 
 
 class Loop:
@@ -68,6 +68,7 @@ class Loop:
             self._variables,
             recorder.save_tool,
             self._check,
+            partial(charge_fee, run, io),
             is_miss,
         )
         self._runner = Runner(spec.tools, site, state.rows.values())
@@ -159,9 +160,7 @@ class Loop:
         tentative = len(caller.clients) > 1 and closing is None
         for client in list(caller.clients):
             try:
-                async with aclosing(
-                    self._ask(client, str(trouble or _UNLISTED), closing, tentative)
-                ) as events:
+                async with aclosing(self._ask(client, _why_fall_back(trouble), closing, tentative)) as events:
                     async for event in events:
                         yield event
                 return
@@ -262,6 +261,12 @@ class Loop:
 def _is_about_one_model(stop: Stopped, is_in_use: bool) -> bool:
     """Whether another model might get past this stop. A missing price for the one in use is not hidden."""
     return stop.reason in (Reason.USD, Reason.BREAKER) or (stop.reason == Reason.UNPRICED and not is_in_use)
+
+
+def _why_fall_back(trouble: Exception | None) -> str:
+    if trouble is None:
+        return "The agent no longer lists that model."
+    return "The next step did not fit the money left." if _is_about_money(trouble) else str(trouble)
 
 
 def _is_about_money(trouble: Exception | None) -> bool:

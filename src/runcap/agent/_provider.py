@@ -19,6 +19,7 @@ from runcap.transport import Pin, http_client_of, pinned
 SDK_OPTIONS = frozenset({"extra_headers", "extra_query", "timeout", "betas"})
 """What `request` may hold for the SDK, rather than for the request's body."""
 
+_KEY_ATTRIBUTES = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
 _LONGEST_UNSTREAMED_TOKENS = 21_333
 """Above this a reply can take so long that providers ask for a stream."""
 
@@ -34,7 +35,12 @@ class ModelClient:
         self._io = io
         self._owns_client = client is None
         self._client = client or self._sdk.new_client(io.is_async)
-        self._is_async = isinstance(http_client_of(self._client), httpx2.AsyncClient)
+        http = http_client_of(self._client)
+        if not isinstance(http, httpx2.Client | httpx2.AsyncClient):
+            raise UsageError(
+                "runcap.Agent cannot use the old httpx package. Give the SDK an httpx2 client, or none."
+            )
+        self._is_async = isinstance(http, httpx2.AsyncClient)
         if self._is_async and not io.is_async:
             raise UsageError(
                 "This agent has an async client. Use arun, aresume or astream, or a sync client."
@@ -120,7 +126,7 @@ class ModelClient:
         return {"timeout": timeout, "headers": headers, "params": request.get("extra_query") or {}}
 
     def _keys(self) -> list[str]:
-        keys = (getattr(self._client, name, None) for name in ("api_key", "auth_token"))
+        keys = (getattr(self._client, name, None) for name in _KEY_ATTRIBUTES)
         return [key for key in keys if isinstance(key, str)]
 
     async def close(self) -> None:

@@ -12,6 +12,7 @@ from runcap.gate._admit import (
 from runcap.gate._attempt import Attempt, AttemptResult
 from runcap.gate._closing import CLOSABLE, CLOSING_OUTPUT_TOKENS
 from runcap.gate._counting import CountReply
+from runcap.gate._fees import charge_fee
 from runcap.gate._gateways import clients_hold, header_for, replaced_by_exec
 from runcap.gate._loops import looping, only_loops
 
@@ -26,6 +27,7 @@ __all__ = [
     "CountedRequest",
     "Submission",
     "admit",
+    "charge_fee",
     "check_unmetered",
     "clients_hold",
     "header_for",

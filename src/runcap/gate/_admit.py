@@ -114,12 +114,12 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
         request.search_limit = searches
 
     # A caller that has left a stream of its own open may be waiting for itself, as may those in the queue.
-    seconds, has_open_stream = run.settings.gate.wait_seconds, _has_open_stream(run, memory)
-    seconds = min(seconds, _OWN_STREAM_WAIT_SECONDS) if has_open_stream else seconds
+    seconds, is_reading = run.settings.gate.wait_seconds, has_open_stream(run, memory)
+    seconds = min(seconds, _OWN_STREAM_WAIT_SECONDS) if is_reading else seconds
     call_id = new_call_id()
     try:
         held = await hold(
-            run, io, call_id, claim, seconds, counter.count, limit_searches, keeps_order=not has_open_stream
+            run, io, call_id, claim, seconds, counter.count, limit_searches, keeps_order=not is_reading
         )
         if client := submission.clients_hold:
             await run.store.do(io, partial(run.store.ledger.adopt, call_id, client))
@@ -183,7 +183,7 @@ def _demand(
     )
 
 
-def _has_open_stream(run: LiveRun, memory: RunMemory) -> bool:
+def has_open_stream(run: LiveRun, memory: RunMemory) -> bool:
     for call_id in set(memory.openers) - set(run.in_flight):
         memory.openers.pop(call_id, None)
     return caller() in list(memory.openers.values())

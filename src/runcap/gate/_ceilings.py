@@ -66,6 +66,8 @@ class Demand:
     """The web searches that it allows, if that number can be lowered."""
     search_nanos: int = 0
     """What their results may cost beyond the allowance in `nanos`."""
+    is_fee: bool = False
+    """It is no model call, so only limits on dollars apply to it."""
 
     @property
     def closing(self) -> bool:
@@ -133,7 +135,8 @@ class Ceiling(NamedTuple):
 
 def ceilings_of(demand: Demand, family: Sequence[RunRow], allowances: Sequence[Allowance]) -> list[Ceiling]:
     """The run's own come first, then its ancestors', then the standing limits."""
-    return [*_run_ceilings(demand, family), *_standing_ceilings(demand, allowances)]
+    ceilings = [*_run_ceilings(demand, family), *_standing_ceilings(demand, allowances)]
+    return [one for one in ceilings if one.reason == Reason.USD] if demand.is_fee else ceilings
 
 
 def _run_ceilings(demand: Demand, family: Sequence[RunRow]) -> Iterator[Ceiling]:

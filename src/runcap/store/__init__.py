@@ -40,7 +40,7 @@ from runcap.store._queries import (
     runs_started,
     spend_slices,
 )
-from runcap.store._rows import Approval, CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
+from runcap.store._rows import FEE, Approval, CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
 from runcap.store._runs import BUDGET_COLUMNS, LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
 from runcap.store._search import (
     CALL_KINDS,
@@ -62,6 +62,7 @@ __all__ = [
     "ALL",
     "BUDGET_COLUMNS",
     "CALL_KINDS",
+    "FEE",
     "HOUR",
     "LIMIT_COLUMNS",
     "POSTS_PER_HOUR",

@@ -120,7 +120,7 @@ class LockedPosition:
         """`reserved` is the nanos and tokens that the run sets aside from now on."""
         tx, run = self._tx, self.position.runs[0]
         tx.run(_INSERT_CALL, call._replace(account_limits=_limits.account_limits(self.position.allowances)))
-        _move(tx, call, self._periods, self._labels, _counts(call), attempts=run.attempts + 1)
+        _move(tx, call, self._periods, self._labels, _counts(call), attempts=run.attempts + (not call.is_fee))
         for ancestor in call.ancestors.split():
             tx.run("INSERT INTO nested_calls VALUES (?, ?)", (ancestor, call.id))
         if reserved:
@@ -154,10 +154,11 @@ class _Counts(NamedTuple):
 
 def _counts(call: CallRow) -> _Counts:
     tokens = call.input_tokens + call.output_tokens
+    one = int(not call.is_fee)
     if call.owner:
-        return _Counts(0, call.held_nanos, 0, tokens, 1 - call.bounded, call.expected_nanos, 0, 1, 1)
+        return _Counts(0, call.held_nanos, 0, tokens, 1 - call.bounded, call.expected_nanos, 0, one, one)
     answered, sent = call.outcome == Outcome.OK, call.outcome != Outcome.UNSENT
-    return _Counts(call.nanos, 0, tokens, 0, 0, 0, int(answered), 0, int(sent))
+    return _Counts(call.nanos, 0, tokens, 0, 0, 0, one * answered, 0, one * sent)
 
 
 def _difference(new: _Counts, old: _Counts) -> _Counts:

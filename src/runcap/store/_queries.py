@@ -7,7 +7,7 @@ from runcap._status import Basis
 from runcap.store._database import Database
 from runcap.store._lease import is_dead
 from runcap.store._prune import month_start
-from runcap.store._rows import SELECT_RUNS, RunRow
+from runcap.store._rows import FEE, SELECT_RUNS, RunRow
 from runcap.store._search import CALL_KINDS, Filter, call_condition
 
 
@@ -66,7 +66,9 @@ _SLICES = (
     f" sum(cache_read_tokens), {_sum('output_tokens', _REPORTED)}"
     " FROM calls WHERE {} GROUP BY model, labels, would_refuse"
 )
-_FIRST_MODEL = "coalesce(model, (SELECT model FROM calls WHERE run = runs.id ORDER BY id LIMIT 1))"
+_FIRST_MODEL = (
+    f"coalesce(model, (SELECT model FROM calls WHERE run = runs.id AND api <> '{FEE}' ORDER BY id LIMIT 1))"
+)
 # A run with a key outlives its calls, none of which is pruned before its month is over.
 _NOT_PRUNED = (
     "started >= ? OR (attempts = 0 AND spent_nanos = 0) OR EXISTS (SELECT 1 FROM calls WHERE run = runs.id)"

@@ -92,6 +92,10 @@ class RunRow(NamedTuple):
         return self.active_seconds + (0 if self.active_since is None else max(0, now - self.active_since))
 
 
+FEE = "fee"
+"""The `api` of a record that is no model call, but a cost from `runcap.charge`. Its `model` is its name."""
+
+
 class CallRow(NamedTuple):
     id: str
     time: float
@@ -134,6 +138,10 @@ class CallRow(NamedTuple):
     """As JSON, the nanodollars that each label's credit paid for it."""
     handed_over: int = 0
     """Whether a gateway on this store records the call. This row then lasts only until it is settled."""
+
+    @property
+    def is_fee(self) -> bool:
+        return self.api == FEE
 
     def public(self) -> Call:
         values: dict[str, Any] = self._asdict() | {

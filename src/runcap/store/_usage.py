@@ -15,6 +15,7 @@ from runcap._status import Outcome
 from runcap.store._database import Database, Reader, Transaction, marks
 from runcap.store._patience import retried
 from runcap.store._periods import Period, parts_of, period_of
+from runcap.store._rows import FEE
 
 PERIODS_LOCK = "periods"
 """Shared by whatever changes a call; exclusive while a period's first totals are summed."""
@@ -68,9 +69,10 @@ def summed_from_calls(reader: Reader, period: Period) -> dict[str, Totals]:
     """By label value."""
     totals: dict[str, Totals] = defaultdict(Totals)
     for labels, *sums in reader.rows(
-        "SELECT labels, sum(nanos), sum(CASE WHEN owner IS NULL THEN 0 ELSE held_nanos END), count(*)"
+        "SELECT labels, sum(nanos), sum(CASE WHEN owner IS NULL THEN 0 ELSE held_nanos END),"
+        " sum(CASE WHEN api = ? THEN 0 ELSE 1 END)"
         " FROM calls WHERE time >= ? AND time < ? AND outcome <> ? AND handed_over = 0 GROUP BY labels",
-        (period.starts, period.ends, Outcome.UNSENT.value),
+        (FEE, period.starts, period.ends, Outcome.UNSENT.value),
     ):
         value = json.loads(labels).get(period.label, "")
         totals[value] = totals[value].plus(sums)

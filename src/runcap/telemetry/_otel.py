@@ -98,7 +98,21 @@ def run_ended(run: RunRow) -> None:
         span.end()
 
 
+def _fee_charged(call: CallRow) -> None:
+    """A fee counts in the cost, but has none of a model call's attributes."""
+    labels, name = json.loads(call.labels), {"runcap.fee": call.model}
+    instruments = _instruments(metrics.get_meter_provider())
+    instruments.cost.add(
+        call.nanos / NANOS_PER_USD, name | {"runcap.basis": str(call.basis)} | _feature(labels)
+    )
+    attributes = name | {"runcap.usd": call.nanos / NANOS_PER_USD} | _of_run(call.run, call.key, labels)
+    _write(f"fee {call.model}", SpanKind.INTERNAL, call.run, 0, attributes)
+
+
 def call_settled(call: CallRow) -> None:
+    if call.is_fee:
+        _fee_charged(call)
+        return
     labels, (host, _, port) = json.loads(call.labels), call.host.rpartition(":")
     operation = "embeddings" if call.api.endswith("embeddings") else "chat"
     common: Attributes = {

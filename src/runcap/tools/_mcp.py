@@ -162,6 +162,7 @@ class _McpTool(Tool):
         self.side_effect = options.get("side_effect", not repeatable)
         self.effect_is_assumed = "side_effect" not in options
         self.approval = options.get("approval", False)
+        self.usd = options.get("usd")
         self.polling = options.get("polling", False)
         self.timeout = self._seconds = options["timeout"]
         self.source = f"{server}/{listed.name}"

@@ -21,13 +21,14 @@ from typing import NamedTuple
 
 from runcap._errors import Stopped, ToolError
 from runcap._io import IO, Job
+from runcap._money import to_nanos
 from runcap._settings import ToolSettings
 from runcap._text import canonical, parse_arguments
 from runcap.store import Approval, BreakerPolicy, Store, ToolHealth, ToolRow, ToolState
 from runcap.tools import _results
 from runcap.tools._arguments import BadArguments, Context
 from runcap.tools._results import Told
-from runcap.tools._tool import Tool
+from runcap.tools._tool import Tool, prepaid
 
 log = logging.getLogger("runcap")
 
@@ -55,6 +56,8 @@ class Site:
     save: Callable[[ToolRow, ToolHealth | None], Awaitable[None]]
     check: Callable[[], Awaitable[float]]
     """Raises `Stopped` if the run is to stop, and else gives the seconds that tools have left."""
+    charge: Callable[[int, str], Awaitable[None]]
+    """Charges a fee, given its nanodollars and its name, or raises `Stopped`."""
     is_miss: Callable[[str], bool]
     """Whether an error only says that there is no such thing, which is an answer and no outage."""
 
@@ -182,12 +185,16 @@ class Runner:
         )
         if not may_go:
             return await self._finish(row._replace(verdict=DOWN), _results.down(breaker.hint))
+        variables = site.variables()
+        if tool.usd is not None:
+            await site.charge(to_nanos(tool.usd), tool.name)
+            variables.run(prepaid.set, tool)
         row = row._replace(executions=row.executions + 1)
         await site.save(row, None)
         self._remember(row)
         one = _Running(row, tool, time.monotonic(), threading.Event())
         call = ready if tool.is_async else functools.partial(_signalling, ready, one.has_returned)
-        running[site.io.start(call, tool.is_async, site.variables())] = one
+        running[site.io.start(call, tool.is_async, variables)] = one
         return None
 
     def _known_outcome(self, row: ToolRow) -> Told | None:

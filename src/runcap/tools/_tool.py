@@ -1,14 +1,19 @@
 """What a tool is, and how a function becomes one."""
 
+import contextvars
 import functools
 import inspect
 import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from runcap._errors import UsageError
+import runcap
+from runcap._errors import Stopped, UsageError
+from runcap._money import Dollars, parse_usd
+from runcap._status import Reason
 from runcap._text import canonical
 from runcap.tools._approval import ApprovalRule, needs_approval
 from runcap.tools._arguments import Context
@@ -27,6 +32,9 @@ NAME_CHARS = "A-Za-z0-9_-"
 MAX_TIMEOUT_SECONDS = 10**9
 MAX_LAYERS = 100
 
+prepaid: contextvars.ContextVar["Tool | None"] = contextvars.ContextVar("runcap_prepaid", default=None)
+"""The tool whose fee an agent has charged for this execution, which a tool that it wraps must not repeat."""
+
 
 class Tool(ABC):
     """Something that a model can call."""
@@ -39,6 +47,8 @@ class Tool(ABC):
     effect_is_assumed: bool = False
     """It counts as a side effect only because nobody said otherwise, so it may well be a read."""
     approval: ApprovalRule = False
+    usd: Decimal | None = None
+    """The fee that is charged before each execution."""
     polling: bool = False
     timeout: float | None = None
     is_async: bool = False
@@ -70,7 +80,7 @@ class Tool(ABC):
 
 
 class FunctionTool(Tool, Generic[P, R]):
-    """A function as a tool. Calling it calls the function, with no guard."""
+    """A function as a tool. Calling it calls the function, with no guard but its fee."""
 
     def __init__(
         self, function: Callable[P, R], options: Mapping[str, Any], scope: Mapping[str, Any]
@@ -88,13 +98,30 @@ class FunctionTool(Tool, Generic[P, R]):
         self.polling = self._options.get("polling", False)
         self.approval = self._options.get("approval", False)
         self.timeout = self._options.get("timeout")
+        self.usd = self._options.get("usd")
         self.is_async = _is_async(layers)
         self.source = _source(named, self.name)
         functools.update_wrapper(self, named, updated=())
         self.__wrapped__ = function
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        # A tool that wraps another with a fee leaves the charging to that one.
+        if self.usd is not None and not any(
+            isinstance(one, Tool) and one.usd is not None for one in self._layers
+        ):
+            self._charge(self.usd)
         return self._function(*args, **kwargs)
+
+    def _charge(self, usd: Decimal) -> None:
+        """For a call from the user's own code. Outside any run, the tool is an ordinary function."""
+        if isinstance(paid := prepaid.get(), FunctionTool) and paid._layers[-1] is self._layers[-1]:
+            prepaid.set(None)
+            return
+        try:
+            runcap.charge(usd, self.name)  # as the user would, since this package knows nothing of the gate
+        except Stopped as stop:
+            if stop.reason != Reason.NO_RUN:
+                raise
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -149,6 +176,7 @@ def tool(
     polling: bool | None = None,
     timeout: float | None = None,
     approval: ApprovalRule | None = None,
+    usd: Dollars | None = None,
 ) -> FunctionTool[P, R]: ...
 @overload
 def tool(
@@ -158,6 +186,7 @@ def tool(
     polling: bool | None = None,
     timeout: float | None = None,
     approval: ApprovalRule | None = None,
+    usd: Dollars | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -168,6 +197,7 @@ def tool(
     polling: bool | None = None,
     timeout: float | None = None,
     approval: ApprovalRule | None = None,
+    usd: Dollars | None = None,
 ) -> Any:
     """Make a typed function, sync or async, a tool. It can still be called as before.
 
@@ -177,9 +207,10 @@ def tool(
         polling: True if asking it the same thing again and again is its purpose.
         timeout: The seconds after which a call is given up.
         approval: True if a person must approve each call first; or a function of the arguments that says so.
+        usd: A fee, which is charged before each execution as by `runcap.charge`.
     """
     options = checked_options(
-        name=name, side_effect=side_effect, polling=polling, timeout=timeout, approval=approval
+        name=name, side_effect=side_effect, polling=polling, timeout=timeout, approval=approval, usd=usd
     )
     caller = sys._getframe(1)
     # Annotations kept as strings may name classes that are local to the caller.
@@ -207,6 +238,8 @@ def checked_options(**options: Any) -> dict[str, Any]:
             number = isinstance(value, int | float) and not isinstance(value, bool)
             if not (number and 0 < value <= MAX_TIMEOUT_SECONDS):
                 raise UsageError(f"timeout must be a number of seconds above 0; got {value!r}.")
+        elif key == "usd":
+            given[key] = parse_usd(value)
         elif key == "approval":
             if not (isinstance(value, bool) or (callable(value) and not _is_async(_layers(value)))):
                 raise UsageError(
@@ -214,7 +247,7 @@ def checked_options(**options: Any) -> dict[str, Any]:
                 )
         elif key not in ("side_effect", "polling"):
             raise UsageError(
-                f"{key!r} is no option of a tool. Use name, side_effect, polling, timeout or approval."
+                f"{key!r} is no option of a tool. Use name, side_effect, polling, timeout, approval or usd."
             )
         elif not isinstance(value, bool):
             raise UsageError(f"{key} must be True or False; got {value!r}.")

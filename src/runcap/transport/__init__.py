@@ -2,6 +2,7 @@
 
 from runcap.transport._cap import Run, cap
 from runcap.transport._capture import Pin
+from runcap.transport._charge import charge
 from runcap.transport._guard import enclosing_run, guard, http_client_of, pinned
 from runcap.transport._install import install, separate_installation
 from runcap.transport._middleware import Middleware
@@ -11,6 +12,7 @@ __all__ = [
     "Pin",
     "Run",
     "cap",
+    "charge",
     "enclosing_run",
     "guard",
     "http_client_of",
