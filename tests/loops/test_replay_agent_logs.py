@@ -149,6 +149,10 @@ def test_a_log_that_is_still_being_written_is_read_up_to_its_last_whole_line(wri
 def test_a_broken_trajectory_is_named_by_its_line():
     with pytest.raises(ValueError, match="line 3: it is not JSON"):
         stops(save(atif(STUCK).replace('"session_id"', "session_id")))
+    with pytest.raises(
+        ValueError, match=r"steps\[0\] has .source.: 'User'; it must be user, agent or system"
+    ):
+        stops(save(atif(STUCK).replace('"user"', '"User"')))
 
 
 def test_sub_agents_are_judged_apart():

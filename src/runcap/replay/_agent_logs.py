@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
+from runcap._errors import UsageError
 from runcap.loops import ToolRequest
 from runcap.replay._recording import MESSAGE_TOOL, RecordedStep, Recording
 from runcap.wire import (
@@ -132,6 +133,10 @@ def read_trajectory(name: str, document: Json) -> Iterator[Recording]:
             conversation.add([Heard(content_text(step.get("message")))], step.get("timestamp"))
         elif step.get("source") == "agent":
             conversation.add(_agent_events(step), step.get("timestamp"), number)
+        elif (source := step.get("source")) != "system":
+            raise UsageError(
+                f'steps[{number}] has "source": {source!r:.40}; it must be user, agent or system.'
+            )
     yield Recording(name, conversation.steps)
     for number, child in enumerate(as_dicts(document.get("subagent_trajectories")), 1):
         yield from read_trajectory(f"{name}/{number}", child)
