@@ -100,8 +100,8 @@ class Home:
             out, errors = process.communicate(timeout=600)
         finally:
             process.terminate()
-        own, mark, rest = f"\n{errors}".partition("\nruncap: ")
-        return self.outcome(process.returncode, out + own + rest.rpartition("\nruncap: Run ")[0], mark + rest)
+        ours = re.compile(r"^runcap: .*\n", re.M)
+        return self.outcome(process.returncode, out + ours.sub("", errors), "".join(ours.findall(errors)))
 
     def run(self, flags: str, command: Sequence[str]) -> Outcome:
         return self.finish(self.begin(flags, command))
@@ -110,12 +110,7 @@ class Home:
         log = self.runcap("log", "--json").splitlines()
         logged = sum((json.loads(line, parse_float=Decimal)["usd"] for line in log), Decimal(0))
         refused = re.search(r"(\d+) refused", summary)
-        own = "\n".join(
-            line
-            for line in shown.splitlines()
-            if line not in summary.splitlines() or "runcap:" not in line[:7]
-        )
-        return Outcome(code, own, summary, self.fake, logged, int(refused[1]) if refused else 0)
+        return Outcome(code, shown, summary, self.fake, logged, int(refused[1]) if refused else 0)
 
     def wait_for_pause(self, process: "subprocess.Popen[str]") -> bool:
         return wait_until(lambda: process.poll() is not None or "paused" in self.runcap("status"), pause=1)

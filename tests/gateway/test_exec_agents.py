@@ -88,6 +88,21 @@ def test_claude_code_is_not_started_with_settings_that_lead_around_the_cap(insta
     assert (done.returncode, done.stdout, name in done.stderr) == (2, "", True)
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["env", "CLAUDE_CODE_USE_BEDROCK=1", "bin/claude"],
+        ["sh", "-c", "export ANTHROPIC_BASE_URL='http://127.0.0.1:9'\nbin/claude -p Hi"],
+        ["sh", "-c", "GOOGLE_GEMINI_BASE_URL=http://127.0.0.1:9 bin/gemini"],
+    ],
+)
+def test_an_agent_is_not_started_with_variables_that_the_command_itself_sets(install, command):
+    for name in ("claude", "gemini"):
+        install(name, "print('started')")
+    done = run(*command)
+    assert (done.returncode, done.stdout, "around the cap" in done.stderr) == (2, "", True)
+
+
 def test_a_program_that_only_mentions_an_agent_is_left_alone(install):
     write("home/.claude/settings.json", {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}})
     write("job.sh", '# claude\necho codex claude "and; claude too"')

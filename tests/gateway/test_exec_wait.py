@@ -95,6 +95,23 @@ def test_a_wait_for_a_files_limit_says_that_an_edit_needs_a_new_exec(provider, w
     assert "only to a new `runcap exec`" in waiting("send().read()").stderr.readline()
 
 
+def test_a_large_cached_session_is_warned_before_it_pauses_below_80_percent(provider, waiting, ledger):
+    provider.script = Reply("Text.", output_tokens=1000)
+    code = """
+        import anthropic
+        claude, messages = anthropic.Anthropic(), [{"role": "user", "content": "word " * 80_000}]
+        while True:
+            claude.messages.create(
+                model="claude-opus-5-5", max_tokens=1000, messages=messages,
+                cache_control={"type": "ephemeral"}
+            )
+            messages += [{"role": "assistant", "content": "Text."}, {"role": "user", "content": "More."}]
+    """
+    lines = waiting(code, "--usd", "1.5", "--loops", "off").stderr
+    assert ("80%" in lines.readline(), "Waiting" in lines.readline()) == (True, True)
+    assert ledger.usd() < Decimal("1.2")
+
+
 def test_a_stop_and_a_deadline_each_end_a_wait(provider, waiting):
     process = waiting("send().read()", "--steps", 0)
     runcap.stop("k")

@@ -14,7 +14,7 @@ from runcap.alerts import _sender, _stops, _totals, _webhook
 from runcap.alerts._alert import FEATURE, Alert, Kind, describe, details, log, raise_alert
 from runcap.alerts._sender import flush
 from runcap.alerts._webhook import fields_of, host_of
-from runcap.store import HOUR, AlertRow, RunRow, Settled, Store
+from runcap.store import HOUR, AlertRow, CallRow, RunRow, Settled, Store
 
 __all__ = [
     "FEATURE",
@@ -113,18 +113,27 @@ def _after_call(store: Store, settings: Settings, settled: Settled, breaker: str
         )
         cause = breaker, call.bounded, _hour(store)
         yield Alert(Kind.OVERRUN, cause, message, details(Reason.USD, None, call.nanos))
-    yield from _nearly_used(settled.run)
+    is_nested_exec = settled.run.kind == "exec" and settled.run.ancestors
+    for run in (settled.run, *(store.runs.get(settled.run.ancestors.split()) if is_nested_exec else ())):
+        yield from _nearly_used(run, call)
     yield from _totals.alerts_of(store, settings, call)
 
 
-def _nearly_used(run: RunRow) -> Iterator[Alert]:
-    """For the runs that a person starts and may raise in time. A service's short runs would flood her."""
+def _nearly_used(run: RunRow, call: CallRow) -> Iterator[Alert]:
+    """For the runs that a person starts and may raise in time. A service's short runs would flood her.
+
+    A call must fit even if the cache misses, so a large cached session can meet its limit below 80%.
+    """
     limit, spent = run.limit_nanos, run.spent_nanos
-    is_a_session = run.kind == "exec" or (run.kind == "gateway" and run.key)
-    if is_a_session and limit and spent * 100 >= limit * WARNING_PERCENT:
+    if not limit or not (run.kind == "exec" or (run.kind == "gateway" and run.key)):
+        return
+    has_large_cache = run.pauses and not run.overdraft_nanos and call.saved_nanos * 10 >= limit
+    at_risk = call.saved_nanos if has_large_cache else 0
+    if (spent + at_risk) * 100 >= limit * WARNING_PERCENT:
+        needed = f", and {dollars(at_risk)} needed in case the cache misses" if at_risk else ""
         message = (
-            f"Run {describe(run)} has used {WARNING_PERCENT}% of its limit: {dollars(spent)} of"
-            f" {dollars(limit)}. To give it more: runcap raise {run.id} --usd N"
+            f"Run {describe(run)} has reached {WARNING_PERCENT}% of its limit: {dollars(spent)} of"
+            f" {dollars(limit)} spent{needed}. To give it more: runcap raise {run.id} --usd N"
         )
         yield Alert(Kind.THRESHOLD, (run.id, limit), message, details(Reason.USD, "run", spent))
 

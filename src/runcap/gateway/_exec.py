@@ -187,7 +187,8 @@ class _Supervisor:
         def look() -> Stopped | None:
             stop, left = run.stopped(), run.seconds_left()
             if minds_time and left is not None and left <= 0 and (not stop or run.waits_out(stop)):
-                return run.stop(run.out_of_time())
+                is_known = self._paused_by and self._paused_by.reason == Reason.SECONDS
+                return self._paused_by if is_known else run.stop(run.out_of_time())
             return stop
 
         try:

@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -73,4 +74,6 @@ def main() -> None:
         sys.exit(2)
     if agent.is_interactive(arguments) and os.isatty(0):
         Path(folder, f"{_SESSION_PREFIX}{os.getpid()}").touch()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the agent would inherit that.
+        signal.signal(number, signal.SIG_DFL)
     os.execve(program, [program, *launch.arguments], launch.environment)

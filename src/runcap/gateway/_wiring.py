@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from runcap.gateway._clients import CLIENT_SETTINGS, SIGNING_VARIABLES, ClientSe
 from runcap.gateway._hidden_keys import HiddenKeys
 from runcap.gateway._shim import has_session, path_without, write_shim
 from runcap.gateway._upstreams import Upstream, refusing, upstream_at
-from runcap.gateway.agents import AGENTS, CodingAgent, Launch, find_agent, mentioned_agents
+from runcap.gateway.agents import AGENTS, CodingAgent, Launch, assignments, find_agent, mentioned_agents
 from runcap.runs import LiveRun, surroundings
 from runcap.store import Opened, store_location
 from runcap.wire import MESSAGES
@@ -102,14 +102,15 @@ class Wiring:
         self._hides_keys = False
         self._environment = {**os.environ, "PATH": outer.path}
         self._point_clients(settings)
+        self._add_shims()
         if found := find_agent(command):
             agent, at = found
             self.is_interactive = agent.is_interactive(command[at:]) and os.isatty(0)
-            launch = self._wired(agent, command[at:])
-            self.command[at:], self._environment = launch.arguments, launch.environment
+            launch = self._wired(agent, command[at:], assignments(command[:at]))
+            self.command[at:] = launch.arguments
+            self._environment |= launch.environment
         else:
             self._check_script()
-        self._add_shims()
 
     def has_session(self) -> bool:
         """Whether a person has a coding agent open, be it the command or one that it started."""
@@ -160,25 +161,36 @@ class Wiring:
             # The proxy does not suit a provider that the child may never call.
             return self._routes.add(refusing(setting.protocol, str(error)))
 
-    def _wired(self, agent: CodingAgent, arguments: Sequence[str] = ()) -> Launch:
-        launch = Launch(list(arguments), dict(self._environment), self._routes, self._folder)
+    def _wired(
+        self, agent: CodingAgent, arguments: Sequence[str] = (), variables: Mapping[str, str] = {}
+    ) -> Launch:
+        """The launch's environment holds only what the wiring added. The command sets `variables` itself."""
+        before = {**self._environment, **variables}
+        launch = Launch(list(arguments), dict(before), self._routes, self._folder)
         agent.wire(launch)
+        launch.environment = dict(launch.environment.items() - before.items())
+        if overruled := launch.environment.keys() & variables.keys():
+            raise UsageError(
+                f"The command sets {min(overruled)}, so {agent.name} would go around the cap. Set it in the"
+                " shell in which you start runcap exec."
+            )
         return launch
 
     def _check_script(self) -> None:
-        for agent, uses_path in dict.fromkeys(mentioned_agents(self.command)):
-            has_shim = uses_path and shutil.which(agent.name, path=self._outer.path)
+        for agent, uses_path, arguments, variables in dict.fromkeys(mentioned_agents(self.command)):
+            has_shim = uses_path and shutil.which(agent.name, path=self._folder)
             try:
-                launch = self._wired(agent)
+                launch = self._wired(agent, arguments, {} if has_shim else dict(variables))
             except UsageError as error:
                 raise UsageError(f"The command starts {agent.name}. {error}") from None
-            if not has_shim:
-                self._environment = launch.environment
-            if launch.needs_arguments and not has_shim:
+            if has_shim:
+                continue
+            if launch.needs_arguments:
                 raise UsageError(
                     f"The command starts {agent.name} in a way that runcap cannot reach, so it would go"
                     f" around the cap. Start it as plain `{agent.name}`, or put `runcap exec --` before it."
                 )
+            self._environment |= launch.environment
 
     def _add_shims(self) -> None:
         installed = [agent for agent in AGENTS.values() if shutil.which(agent.name, path=self._outer.path)]

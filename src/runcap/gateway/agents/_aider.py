@@ -18,7 +18,7 @@ _LOCAL_PREFIXES = ("ollama", "ollama_chat", "lm_studio")
 
 
 def _wire(launch: Launch) -> None:
-    folders = [launch.home("", ""), project_folders()[0], Path()]
+    folders = [launch.home(), project_folders()[0], Path()]
     yaml_files = [folder / ".aider.conf.yml" for folder in folders]
     yaml_files += map(Path, filter(None, [launch.last("-c", "--config")]))
     options: dict[str, str] = {}

@@ -28,6 +28,15 @@ class Mention(NamedTuple):
     agent: CodingAgent
     uses_path: bool
     """Whether the script looks the agent up in PATH, where `exec` can stand in for it."""
+    arguments: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()
+    """Those that the script exports to it with a literal value."""
+
+
+def assignments(words: Sequence[str]) -> dict[str, str]:
+    """The variables that these words of a command set to a literal value."""
+    found = (re.fullmatch(r"""(\w+)=["']?([^$`"']*)["']?""", word) for word in words)
+    return {one[1]: one[2] for one in found if one}
 
 
 def find_agent(command: Sequence[str]) -> tuple[CodingAgent, int] | None:
@@ -88,12 +97,17 @@ def _in_shell(text: str, depth: int) -> Iterator[Mention]:
     text = re.sub(r"(?m)(^|[ \t])#.*", "", text.replace("\\\n", " "))
     # Quoted prose is no command, though a quoted path or a substitution may be.
     text = re.sub(r"""'[^']*'|"[^"]*\"""", lambda q: q[0] if "$(" in q[0] or " " not in q[0] else "_", text)
+    variables: dict[str, str] = {}
     for line in dict.fromkeys(re.split(r"[\n;&|(`]|\{\s", text)):
         words = [word.strip("\"')") for word in line.split()]
         if found := find_agent(words):
             agent, after = found
             is_launched = any(Path(word).name in _LAUNCHERS for word in words[:after])
-            yield Mention(agent, words[after - 1] == agent.name and not is_launched)
+            uses_path = words[after - 1] == agent.name and not is_launched
+            given = variables | assignments(words[:after])
+            yield Mention(agent, uses_path, tuple(words[after:]), tuple(given.items()))
+        elif words[:1] == ["export"]:
+            variables |= assignments(words)
         elif any("/" in word or _SHELL.fullmatch(word) or "." in word for word in words[:2]):
             yield from mentioned_agents(words, depth - 1)
 

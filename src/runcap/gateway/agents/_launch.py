@@ -1,5 +1,6 @@
 """What the modules for the coding agents share: one start of an agent, and ways to read its settings."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -33,7 +34,8 @@ class Launch:
     needs_arguments: bool = False
     """Set if the agent would go around the gateway without the arguments that were added."""
 
-    def home(self, variable: str, default: str) -> Path:
+    def home(self, variable: str = "", default: str = "") -> Path:
+        """The folder that this variable names, or else `default` in the user's home."""
         return Path(
             self.environment.get(variable) or Path(self.environment.get("HOME") or "~") / default
         ).expanduser()
@@ -79,6 +81,8 @@ def read_text(path: Path) -> str:
 
 def json_object(text: str) -> dict[str, Any]:
     """Settings in JSON, which may have comments and trailing commas. An agent takes nothing from bad ones."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return table(json.loads(text))
     for extra in (r"//[^\n]*|/\*.*?\*/", r",(?=\s*[]}])"):
         text = re.sub(rf'("(?:[^"\\]|\\.)*")|{extra}', lambda found: found[1] or "", text, flags=re.S)
     try:

@@ -80,7 +80,7 @@ def _files(launch: Launch) -> list[Path]:
     """The strongest last."""
     user, projects = launch.home("XDG_CONFIG_HOME", ".config") / "opencode", project_folders()
     named = [Path(launch.environment[name]) for name in ("OPENCODE_CONFIG",) if launch.environment.get(name)]
-    hidden = [*(folder / ".opencode" for folder in projects), launch.home("", ".opencode")]
+    hidden = [*(folder / ".opencode" for folder in projects), launch.home() / ".opencode"]
     hidden += map(Path, filter(None, [launch.environment.get("OPENCODE_CONFIG_DIR")]))
     return [
         *(user / name for name in ("config.json", *_NAMES)),
