@@ -143,7 +143,7 @@ def check_limits(agent: Agent, packages: Path) -> Iterator[Check]:
     done = run(agent, packages, lambda _: agent.call("same"), "--usd 1")
     yield "stuck on one call", done, stopped(done, "Stopped as a loop")
 
-    done = run(agent, packages, Reply("A long essay.", output_tokens=100_000), "--usd 1")
+    done = run(agent, packages, Reply("A long essay.", output_tokens=100_000), "--usd 0.4")
     yield "reply cut short", done, stopped(done, "cut a reply short")
 
     done = run(agent, packages, Fault.endless("and so on, ", pace=0.001), "--usd 1")

@@ -49,9 +49,10 @@ def test_codex_is_capped_at_the_provider_in_force(install, other, ledger, comman
     install("codex", CODEX)
     install("npx", CODEX)
     write(f"home/.codex/{file}", MINE.replace("URL", f"{other.url}/v1"))
-    done = run(*(word.replace("URL", f"{other.url}/v1") for word in command))
+    done = run(*(word.replace("URL", f"{other.url}/v1") for word in command), flags=("--usd", 10))
     assert done.stdout == f"{setting} 200\n"
     assert ledger.usd() == other.bill > 0
+    assert other.requests[0].output_cap == 60_000
 
 
 def test_a_request_goes_where_its_client_would_have_sent_it():
@@ -133,7 +134,7 @@ def test_claude_code_gets_an_output_cap_that_suits_the_money_unless_the_user_set
     def cap(usd):
         return run("sh", "-c", "echo $CLAUDE_CODE_MAX_OUTPUT_TOKENS", flags=("--usd", usd)).stdout.strip()
 
-    assert [cap(2), cap(100)] == ["12000", ""]
+    assert [cap(2), cap(100)] == ["16000", ""]
     monkeypatch.setenv("CLAUDE_CODE_MAX_OUTPUT_TOKENS", "50000")
     assert cap(2) == "50000"
 

@@ -158,7 +158,8 @@ def _demand(
     elif not request.generates:
         wanted = 0
     else:
-        wanted = LARGEST_OUTPUT_TOKENS if run.row.watch or submission.is_fixed else gate.default_output_tokens
+        default = run.default_output_tokens or gate.default_output_tokens
+        wanted = LARGEST_OUTPUT_TOKENS if run.row.watch or submission.is_fixed else default
         wanted = max(min(wanted, request.max_output_cap or wanted), request.min_output_cap)
     floor = max(gate.min_output_tokens, request.min_output_cap, agent.floor if agent else 0)
     if run.waits:  # It would rather wait than go with an output cap that is likely to cut its reply.

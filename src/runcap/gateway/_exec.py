@@ -17,7 +17,7 @@ from runcap.gateway._access import AccessPolicy
 from runcap.gateway._notices import Notices
 from runcap.gateway._server import Server, listen
 from runcap.gateway._wiring import LOOPBACK, Routes, Wiring, enclosing
-from runcap.gateway.agents import claude_variables
+from runcap.gateway.agents import claude_variables, output_tokens_for
 from runcap.loops import Policy
 from runcap.runs import LiveRun, Plan, ending_for, open_run, surroundings
 from runcap.store import CallRow, Ending, RunRow
@@ -134,7 +134,11 @@ class _Supervisor:
         if stop and not run.waits_out(stop):
             summary.stop = stop
             return
-        defaults = claude_variables(await run.store.do(ASYNC, lambda: _left_nanos(run)), waits=run.waits)
+        output_tokens = output_tokens_for(await run.store.do(ASYNC, lambda: _left_nanos(run)))
+        defaults, gate = claude_variables(output_tokens, waits=run.waits), run.settings.gate
+        needs_cap = not all(agent.sends_output_cap for agent in wiring.agents)
+        if needs_cap and "default_output_tokens" not in gate.model_fields_set:
+            run.default_output_tokens = max(output_tokens, gate.default_output_tokens)
         try:
             child = Child(wiring.command, wiring.program, wiring.environment(run, defaults))
         except OSError as error:

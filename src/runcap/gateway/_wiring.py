@@ -98,6 +98,8 @@ class Wiring:
         """Found here, since the child's PATH may lead to a shim."""
         self.is_interactive = False
         """Whether the command itself is a coding agent that a person types into."""
+        self.agents: list[CodingAgent] = []
+        """Those that the command is known to start."""
         self._routes, self._outer, self._folder = routes, outer, folder
         self._hides_keys = False
         self._environment = {**os.environ, "PATH": outer.path}
@@ -105,6 +107,7 @@ class Wiring:
         self._add_shims()
         if found := find_agent(command):
             agent, at = found
+            self.agents.append(agent)
             self.is_interactive = agent.is_interactive(command[at:]) and os.isatty(0)
             launch = self._wired(agent, command[at:], assignments(command[:at]))
             self.command[at:] = launch.arguments
@@ -178,6 +181,7 @@ class Wiring:
 
     def _check_script(self) -> None:
         for agent, uses_path, arguments, variables in dict.fromkeys(mentioned_agents(self.command)):
+            self.agents.append(agent)
             has_shim = uses_path and shutil.which(agent.name, path=self._folder)
             try:
                 launch = self._wired(agent, arguments, {} if has_shim else dict(variables))

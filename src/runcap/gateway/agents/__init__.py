@@ -2,7 +2,7 @@
 
 from runcap.gateway.agents._claude import claude_variables
 from runcap.gateway.agents._find import AGENTS, assignments, find_agent, mentioned_agents
-from runcap.gateway.agents._launch import CodingAgent, Launch
+from runcap.gateway.agents._launch import CodingAgent, Launch, output_tokens_for
 
 __all__ = [
     "AGENTS",
@@ -12,4 +12,5 @@ __all__ = [
     "claude_variables",
     "find_agent",
     "mentioned_agents",
+    "output_tokens_for",
 ]

@@ -10,6 +10,7 @@ from typing import Any
 from runcap._errors import UsageError
 from runcap.gateway._clients import ANTHROPIC
 from runcap.gateway.agents._launch import (
+    LARGEST_OUTPUT_TOKENS,
     CodingAgent,
     Launch,
     is_on,
@@ -27,19 +28,14 @@ _SUBCOMMANDS = frozenset(
 )
 _STATUS = f"{shlex.quote(sys.executable)} -P -m runcap status"
 
-_LARGEST_OUTPUT_TOKENS = 128_000
-_SMALLEST_OUTPUT_TOKENS = 8_000
-_OUTPUT_TOKENS_PER_USD = 6_000
-"""At Opus's price one call holds an eighth of the money for its reply, so sub-agents fit side by side."""
 _WEEK_MS = str(7 * 24 * 3600 * 1000)
 
 
-def claude_variables(left_nanos: int | None, *, waits: bool) -> dict[str, str]:
+def claude_variables(output_tokens: int, *, waits: bool) -> dict[str, str]:
     """Defaults for every child, since any program may start Claude Code through its SDK."""
     variables = {}
-    tokens = _LARGEST_OUTPUT_TOKENS if left_nanos is None else left_nanos * _OUTPUT_TOKENS_PER_USD // 10**9
-    if tokens < _LARGEST_OUTPUT_TOKENS:
-        variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(max(_SMALLEST_OUTPUT_TOKENS, round(tokens, -3)))
+    if output_tokens < LARGEST_OUTPUT_TOKENS:
+        variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(output_tokens)
     if waits:
         timeouts = ("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS")
         variables |= dict.fromkeys(timeouts, _WEEK_MS)

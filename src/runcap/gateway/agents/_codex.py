@@ -63,4 +63,6 @@ def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-CODEX = CodingAgent("codex", ("@openai/codex", "@openai/codex-sdk"), _wire, ("exec", "e", "review"))
+CODEX = CodingAgent(
+    "codex", ("@openai/codex", "@openai/codex-sdk"), _wire, ("exec", "e", "review"), sends_output_cap=False
+)
