@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
+import httpx2
 import pytest
 from guarded import bare, client_for, create, noise, post, refusal, resolved
 
@@ -187,3 +188,16 @@ def test_a_bad_overdraft_is_refused_at_once(bad):
 def test_a_budget_shows_its_overdraft_only_if_it_has_one():
     assert repr(runcap.Budget()) == "Budget(usd=Decimal('1'), steps=25, seconds=600, tokens=None)"
     assert repr(runcap.Budget(overdraft=0.5)).endswith("tokens=None, overdraft=Decimal('0.5'))")
+
+
+def test_a_server_that_answers_any_path_is_asked_for_a_count_only_once(fake):
+    def answer(request):
+        paths.append(request.url.path)
+        return httpx2.Response(200, json={"status": "ok"})
+
+    paths = []
+    http = bare(transport=httpx2.MockTransport(answer), headers={"x-api-key": "answers-any-path"})
+    for seed in range(2):
+        with runcap.cap(usd="0.25"):
+            refusal(post, http, text=noise(21_000, seed))
+    assert paths == ["/v1/messages/count_tokens"]

@@ -272,3 +272,50 @@ def test_a_signed_request_that_cannot_be_signed_again_goes_unchanged_or_not_at_a
         create(client)
         assert "signed" in refusal(create, client, cap=20_000).message
     assert [request.status for request in fake.requests] == [200]
+
+
+def test_a_crowd_that_meets_a_strict_server_is_no_wall(configure):
+    async def strict(request):
+        if b"stream_options" in request.content:
+            await first_tries.wait()
+            return httpx2.Response(400, json={"error": {"message": "Unknown field."}})
+        await second_tries.wait()
+        return httpx2.Response(200, headers={"content-type": "text/event-stream"}, text="data: [DONE]\n\n")
+
+    async def main():
+        async with runcap.cap(), bare(httpx2.AsyncClient, transport=httpx2.MockTransport(strict)) as http:
+            calls = (http.post("/v1/chat/completions", json=body(**fields)) for _ in range(24))
+            assert {reply.status_code for reply in await asyncio.gather(*calls)} == {200}
+
+    configure("prices.picky = { input = 3, output = 15 }")
+    first_tries, second_tries = asyncio.Barrier(24), asyncio.Barrier(24)
+    fields = {"model": "picky", "stream": True}
+    asyncio.run(main())
+
+
+def test_a_wall_counts_each_form_in_which_a_request_was_sent(fake):
+    def insist(http):
+        for _ in range(408):
+            http.post("/v1/chat/completions", json=body(stream=True))
+
+    fake.script = Fault.status(400)
+    with runcap.cap(steps=25):
+        assert refusal(insist, bare()).reason == "loop"
+    assert len(fake.requests) < 30
+
+
+@pytest.mark.parametrize("model", ["openrouter/auto", "behind-a-proxy"])
+def test_a_model_priced_at_zero_whose_host_reports_a_cost_is_not_free(configure, model):
+    def answer(request):
+        usage = {"prompt_tokens": 9, "completion_tokens": 1, "cost": 0.3}
+        return httpx2.Response(200, json={"choices": [], "usage": usage})
+
+    def insist(http):
+        for number in range(20):
+            http.post("/v1/chat/completions", json=body(text=f"Item {number}", model=model))
+
+    configure(f'prices."{model}" = {{ input = 0, output = 0 }}')
+    with runcap.cap(usd=1) as run:
+        http = bare(transport=httpx2.MockTransport(answer), headers={"authorization": model})
+        assert refusal(insist, http).reason == "usd"
+    assert run.usd == Decimal("1.2")

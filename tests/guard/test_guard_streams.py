@@ -3,8 +3,12 @@
 import asyncio
 import contextlib
 import gc
+import threading
+import time
 from decimal import Decimal
+from types import SimpleNamespace
 
+import httpx2
 import pytest
 from guarded import (
     STOPS_WHEN_CLOSED,
@@ -191,3 +195,31 @@ def test_a_script_that_ends_while_a_stream_is_read_on_leaves_it_charged(fake):
     assert python(code).wait() == 0
     [call] = json_lines(cli("log", "--json").stdout)
     assert (call["outcome"], call["usd"]) == ("abandoned", call["held_usd"])
+
+
+def test_a_stream_that_was_open_while_the_machine_slept_is_charged_for_that_time(stopping, monkeypatch):
+    with runcap.cap() as run:
+        stream = create(client_for(stopping), cap=64_000, stream=True)
+        woken = SimpleNamespace(monotonic=time.monotonic, time=lambda: time.time() + 60)
+        monkeypatch.setattr("runcap.gate._attempt.time", woken)
+        stream.close()
+    assert run.calls[0].output_tokens >= 60 * 500
+
+
+def test_reading_on_ends_in_time_where_the_connection_cannot_be_cut(fake, monkeypatch):
+    def pings():
+        while not over.wait(0.01):
+            yield b": ping\n\n"
+
+    def endless(request):
+        return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=pings())
+
+    monkeypatch.setattr("runcap.relay._exchange.READ_ON_SECONDS", 0.1)
+    over, http = threading.Event(), bare(transport=httpx2.MockTransport(endless))
+    with runcap.cap() as run, http.stream("POST", "/v1/messages", json=body(stream=True)):
+        pass
+    try:
+        wait_until(lambda: not holds())
+    finally:
+        over.set()
+    assert run.usd == run.calls[0].held_usd

@@ -243,3 +243,11 @@ def test_an_uncaught_error_is_recorded_as_the_runs_end():
     ).communicate()
     run = open_store().runs.find(out.strip())
     assert (run.status, run.message) == ("failed", "It ended with ZeroDivisionError.")
+
+
+def test_a_refusal_names_the_overdraft_as_install_takes_it(fake):
+    runcap.install(usd="0.05")
+    with pytest.raises(runcap.Stopped, match=r"\(overdraft=0\.\d\d\)"):
+        thinking = {"type": "enabled", "budget_tokens": 19_000}
+        fields = {"model": "model", "max_tokens": 20_000, "messages": [], "thinking": thinking}
+        httpx2.post(f"{fake.url}/v1/messages", json=fields)

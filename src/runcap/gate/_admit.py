@@ -7,20 +7,20 @@ from typing import NamedTuple
 from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._settings import Settings, load_settings
-from runcap._status import Basis, Outcome, Reason
+from runcap._status import Reason
 from runcap._text import storable
 from runcap.gate import _refusals
-from runcap.gate._attempt import Attempt
+from runcap.gate._attempt import Attempt, Rejected
 from runcap.gate._ceilings import AgentStep, Demand, Need
 from runcap.gate._closing import overstated_tokens
 from runcap.gate._counting import SendCount, TokenCounter
-from runcap.gate._hold import Claim, hold, new_call_id
+from runcap.gate._hold import Claim, hold, new_call_id, released_on_error
 from runcap.gate._loops import check_for_loop
 from runcap.gate._memory import RunMemory, memory_of
 from runcap.pricing import Pricer, Quote
-from runcap.runs import LiveRun, caller
-from runcap.store import CallRow, Charge
-from runcap.wire import BodyForm, Endpoint, Reply, Request, Unmetered, Unreadable, Usage, route
+from runcap.runs import LiveRun
+from runcap.store import CallRow
+from runcap.wire import Endpoint, Reply, Request, Unmetered, Unreadable, Usage, route
 
 WEBSOCKET = "websocket"
 LARGEST_OUTPUT_TOKENS = 128_000
@@ -28,7 +28,6 @@ LARGEST_OUTPUT_TOKENS = 128_000
 _FIRST_OUTPUT_TOKENS = 500
 """The expected length of a conversation's first reply."""
 _ABSURD_OUTPUT_TOKENS = 10**8
-_OWN_STREAM_WAIT_SECONDS = 3
 
 
 class CountedRequest(NamedTuple):
@@ -64,8 +63,7 @@ class Submission(NamedTuple):
     send_count: SendCount | None = None
     is_fixed: bool = False
     """It is signed, and cannot be signed again, so it goes as it is or not at all."""
-    form: BodyForm | None = None
-    """How to write its body, after a server has rejected the usual way."""
+    rejected: Rejected | None = None
     clients_hold: CallRow | None = None
 
 
@@ -113,25 +111,12 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
     def limit_searches(searches: int) -> None:
         request.search_limit = searches
 
-    # A caller that has left a stream of its own open may be waiting for itself, as may those in the queue.
-    seconds, is_reading = run.settings.gate.wait_seconds, has_open_stream(run, memory)
-    seconds = min(seconds, _OWN_STREAM_WAIT_SECONDS) if is_reading else seconds
-    call_id = new_call_id()
-    try:
-        held = await hold(
-            run, io, call_id, claim, seconds, counter.count, limit_searches, keeps_order=not is_reading
-        )
+    call_id, seconds = new_call_id(), run.settings.gate.wait_seconds
+    with released_on_error(run, call_id):
+        held = await hold(run, io, call_id, claim, seconds, counter.count, limit_searches)
         if client := submission.clients_hold:
             await run.store.do(io, partial(run.store.ledger.adopt, call_id, client))
-        attempt = Attempt(run, io, request, held, pricer, submission.form, submission.is_fixed)
-        memory.openers[call_id] = caller()
-        return attempt
-    except BaseException as error:
-        if not isinstance(error, Stopped) or error.reason == Reason.STORE:
-            # Cancelled, or the store failed at the commit: the hold may stand, and nothing will be sent.
-            release = partial(run.store.ledger.settle, call_id, Charge(Outcome.UNSENT, Basis.REPORTED))
-            run.store.lease.recover(error, release)
-        raise
+        return Attempt(run, io, request, held, pricer, submission.rejected, submission.is_fixed)
 
 
 def _read(memory: RunMemory, submission: Submission) -> Request:
@@ -179,12 +164,7 @@ def _demand(
         expected_nanos=quote.expected_fixed_nanos + expected_output * quote.nanos_per_output_token,
         doubtful_tokens=counter.doubtful_tokens(quote.input_tokens),
         is_fixed=submission.is_fixed,
+        host_sets_price=quote.host_sets_price,
         searches=0 if submission.is_fixed else request.search_limit or request.max_searches,
         search_nanos=quote.search_nanos,
     )
-
-
-def has_open_stream(run: LiveRun, memory: RunMemory) -> bool:
-    for call_id in set(memory.openers) - set(run.in_flight):
-        memory.openers.pop(call_id, None)
-    return caller() in list(memory.openers.values())

@@ -1,5 +1,6 @@
 """One admitted HTTP attempt: meter its reply, and settle it before anyone else sees its end."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -18,10 +19,10 @@ from runcap.gate._decide import refusal_for_cut
 from runcap.gate._hold import Hold, breaker_policy, record_refusal
 from runcap.gate._loops import refuse_loop
 from runcap.gate._memory import memory_of
-from runcap.gate._queue import wake_queues
+from runcap.gate._queue import Holder, note_holder, wake_queues
 from runcap.loops import StreamRepetition
 from runcap.pricing import Pricer
-from runcap.runs import LiveRun
+from runcap.runs import LiveRun, caller
 from runcap.store import CallRow, Charge, Health
 from runcap.wire import BodyForm, Ending, Meter, Reply, Request
 
@@ -32,6 +33,13 @@ _PROXY_STATUSES = frozenset({502, 504, 520, 524})
 
 _accepted_forms: dict[str, BodyForm] = {}
 """For each host and model that rejected the usual form of a body, the form that it then answered."""
+
+
+class Rejected(NamedTuple):
+    """A server has rejected a request, perhaps for what the gate added to it, so it is sent again."""
+
+    next_form: BodyForm
+    times: int
 
 
 class AttemptResult(NamedTuple):
@@ -58,7 +66,7 @@ class Attempt:
         request: Request,
         hold: Hold,
         pricer: Pricer,
-        form: BodyForm | None,
+        rejected: Rejected | None,
         is_fixed: bool,
     ) -> None:
         self.run = run
@@ -70,7 +78,7 @@ class Attempt:
         self.reply: Reply | None = None
         """Set once settled, if a reply had begun."""
         self.outcome = Outcome.PENDING
-        self.next_form: BodyForm | None = None
+        self.rejected: Rejected | None = None
         """Set if the request is worth sending again in another form."""
         self.after_settling: Callable[[], Awaitable[None]] | None = None
         """For whoever must keep a client open while this attempt's stream is read in the background."""
@@ -78,14 +86,18 @@ class Attempt:
         self._hold = hold
         self._pricer = pricer
         self._is_fixed = is_fixed
-        self._form = form or _accepted_forms.get(hold.claim.breaker) or BodyForm()
+        self._form = rejected.next_form if rejected else _accepted_forms.get(hold.claim.breaker, BodyForm())
+        self._earlier_rejections = rejected.times if rejected else 0
         self._output_cap = (
             None if run.row.watch and not hold.verdict.lowered_by else hold.verdict.output_tokens
         )
-        self._began = time.monotonic()
+        self._began = time.monotonic(), time.time()
         self._repetition = None if run.loops == "off" or run.row.watch else StreamRepetition()
         # The run may end while a stream is still read. If that reaches its end, the truth replaces this.
         run.in_flight[self.call.id] = self._charge_hold
+        self._ceilings = tuple(ceiling.id for ceiling in hold.verdict.ceilings)
+        self._loop = asyncio.get_running_loop() if io.is_async else None
+        self._note_holder(caller())
 
     @property
     def body(self) -> bytes:
@@ -165,11 +177,15 @@ class Attempt:
     def outlive_run(self) -> None:
         """Its stream is read on in the background, so the end of its run must not charge the hold."""
         self.run.in_flight.pop(self.call.id, None)
+        self._note_holder(None)
 
     def charge_later(self) -> None:
         """Charge the hold, unless it has been settled. Safe to call from a finalizer."""
         if self.outcome == Outcome.PENDING:
             self.run.store.lease.defer(self._charge_hold)
+
+    def _note_holder(self, waiting: object) -> None:
+        note_holder(self.call.id, Holder(waiting, self._loop, self.run.id, self._ceilings, self.charge_later))
 
     def _charge_hold(self) -> None:
         self._record(Charge(Outcome.ABANDONED, Basis.ASSUMED), None)
@@ -199,7 +215,8 @@ class Attempt:
         if outcome == Outcome.UNSENT or (status is not None and status >= 300 and not from_proxy):
             return Charge(outcome, Basis.REPORTED)
         if self._model_has_stopped(reply):
-            seconds = time.monotonic() - self._began
+            # The monotonic clock stands still while a laptop sleeps, and the wall clock can be set back.
+            seconds = max(time.monotonic() - self._began[0], time.time() - self._began[1])
             return interrupted_charge(outcome, self.request, self._hold, self.meter, seconds, self._pricer)
         return Charge(outcome, Basis.ASSUMED)
 
@@ -221,20 +238,15 @@ class Attempt:
             _accepted_forms[self._hold.claim.breaker] = self._form
 
     def _learn_from_rejection(self, status: int, reply: Reply) -> None:
-        request = self.request
+        request, cap, times = self.request, self._output_cap, self._earlier_rejections + 1
+        if not self._is_fixed and (form := request.form_after(status, reply, cap, self._form)):
+            self.rejected = Rejected(form, times)  # It counts towards a loop only if no form is accepted.
+            return
         if reply.error and not reply.error.retryable:
-            memory_of(self.run).note_rejection(request)
-        if not self._is_fixed:
-            self.next_form = request.form_after(status, reply, self._output_cap, self._form)
-            adds_cap = request.output_cap is None and request.takes_output_cap
-            if (
-                adds_cap
-                and self._output_cap
-                and not self.next_form
-                and status in (400, 422)
-                and _is_about_tokens(reply)
-            ):
-                log.warning(_refusals.added_cap(request.model, self._output_cap))
+            memory_of(self.run).note_rejections(request, times)
+        adds_cap = request.output_cap is None and request.takes_output_cap and not self._is_fixed
+        if adds_cap and cap and status in (400, 422) and _is_about_tokens(reply):
+            log.warning(_refusals.added_cap(request.model, cap))
 
     def _healthy(self, outcome: Outcome, reply: Reply | None) -> bool | None:
         if outcome in (Outcome.OK, Outcome.ABANDONED):
@@ -251,13 +263,14 @@ class Attempt:
         def write() -> None:
             if settled := run.store.ledger.settle(self.call.id, charge, health):
                 self.call, run.row = settled.call, settled.run
-                wake_queues(run.store, (ceiling.id for ceiling in self._hold.verdict.ceilings))
+                wake_queues(run.store, self._ceilings)
                 telemetry.call_settled(settled.call)
                 alerts.call_settled(run.store, run.settings, settled, health.breaker)
 
         # If the store fails, the caller still gets the reply that was paid for, and the hold binds meanwhile.
         run.store.lease.write(write)
         run.in_flight.pop(self.call.id, None)
+        note_holder(self.call.id, None)
 
     def _cut_short(self, reply: Reply) -> Stopped:
         run = self.run

@@ -66,6 +66,8 @@ class Demand:
     """The web searches that it allows, if that number can be lowered."""
     search_nanos: int = 0
     """What their results may cost beyond the allowance in `nanos`."""
+    host_sets_price: bool = False
+    """Its reply may report a cost that no listed price shows, so a quote of 0 does not make it free."""
     is_fee: bool = False
     """It is no model call, so only limits on dollars apply to it."""
 
@@ -75,7 +77,7 @@ class Demand:
 
     @property
     def is_free(self) -> bool:
-        return not self.nanos.at(self.wanted)
+        return not (self.nanos.at(self.wanted) or self.host_sets_price)
 
     def if_counted(self) -> Self:
         """The demand as it would be after the most favourable count."""

@@ -9,7 +9,8 @@ from runcap.wire import CountCall, Request
 
 log = logging.getLogger("runcap")
 
-_NO_SUCH_ENDPOINT = frozenset({404, 405, 501})
+_NO_SUCH_ENDPOINT = frozenset({200, 404, 405, 501})
+"""The statuses of a reply with no count that show this. Some servers answer 200 at any path."""
 _PAUSE_SECONDS = 600
 _SILENT_PAUSE_SECONDS = 30
 _MOST_PAUSES = 1_024
@@ -55,13 +56,13 @@ class TokenCounter:
         if send is None or (call := self._request.count_call()) is None:
             return
         reply = await send(call)
+        if reply and reply.status == 200 and self._request.take_count(reply.body):
+            return
         if reply is None or reply.status in _NO_SUCH_ENDPOINT:
             seconds = _PAUSE_SECONDS if reply else _SILENT_PAUSE_SECONDS
             if len(_paused_until) >= _MOST_PAUSES:
                 _paused_until.clear()
             _paused_until[self._asker] = time.monotonic() + seconds
-        elif reply.status == 200:
-            self._request.take_count(reply.body)
 
 
 def check_count(request: Request, billed_tokens: int) -> None:

@@ -1,26 +1,30 @@
 """Placing one hold: read the run's position, carry out the verdict, and wait for calls in flight."""
 
+import contextlib
 import gc
 import json
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
+from runcap._errors import Stopped
 from runcap._io import IO
-from runcap._status import Reason
+from runcap._status import Basis, Outcome, Reason
 from runcap.gate import _refusals
 from runcap.gate._ceilings import Demand
 from runcap.gate._decide import Count, Crowd, Go, Refuse, SearchLess, Wait, decide
 from runcap.gate._gateways import chain_for, labels_for
-from runcap.gate._queue import Waiter
+from runcap.gate._queue import Waiter, charge_stranded
 from runcap.runs import LiveRun
-from runcap.store import Allowance, BreakerPolicy, CallRow, LockedPosition, Position
+from runcap.store import Allowance, BreakerPolicy, CallRow, Charge, LockedPosition, Position
 
 _FIRST_LOOK_SECONDS = 0.05
 _LONGEST_LOOK_SECONDS = 0.25
 """Nothing can wake a call when another process settles or stops a run, so the first in a queue looks."""
 _LONGEST_QUEUE_WAITS = 30
+_OWN_HOLD_WAIT_SECONDS = 3
 _collected_at = 0.0
 
 
@@ -56,6 +60,18 @@ def new_call_id() -> str:
     return f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"
 
 
+@contextlib.contextmanager
+def released_on_error(run: LiveRun, call_id: str) -> Iterator[None]:
+    """After a cancellation, or a store that failed at the commit, a hold may stand that nobody will use."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Stopped) or error.reason == Reason.STORE:
+            release = partial(run.store.ledger.settle, call_id, Charge(Outcome.UNSENT, Basis.REPORTED))
+            run.store.lease.recover(error, release)
+        raise
+
+
 async def hold(
     run: LiveRun,
     io: IO,
@@ -71,13 +87,14 @@ async def hold(
 
     Each try is quoted anew, since `count` or the calls that it waited for may have changed the quote.
     """
-    waiter, began = Waiter(run.store, io), time.monotonic()
+    waiter, began = Waiter(run, io), time.monotonic()
     look_seconds, seen = _FIRST_LOOK_SECONDS, None
 
     def patience_left() -> float:
         """The timeout restarts whenever a call ahead of this one makes progress, but not for ever."""
         moved = max(began, run.heard_at, waiter.moved_at)
-        return min(moved + wait_seconds, began + wait_seconds * _LONGEST_QUEUE_WAITS) - time.monotonic()
+        seconds = min(wait_seconds, _OWN_HOLD_WAIT_SECONDS) if waiter.waits_for_itself else wait_seconds
+        return min(moved + seconds, began + wait_seconds * _LONGEST_QUEUE_WAITS) - time.monotonic()
 
     def try_once() -> Hold | Wait | Count | SearchLess | Refuse:
         crowd = waiter.crowd() if patient else None
@@ -90,7 +107,7 @@ async def hold(
             if (left := run.seconds_left()) is not None and left <= 0:
                 raise await run.store.do(io, lambda: run.stop(run.out_of_time()))
             patient = (seconds := patience_left()) > 0
-            if patient and keeps_order and not waiter.is_first:
+            if patient and keeps_order and not waiter.has_turn:
                 await waiter.sleep(min(seconds, left or seconds))
                 continue
             answer = await run.store.do(io, try_once)
@@ -115,7 +132,7 @@ async def hold(
             elif time.monotonic() - (moved := max(began, waiter.moved_at)) > 1:
                 _collect_once_since(moved)
             seen = answer.ceiling.settled
-            if waiter.is_first or not keeps_order:
+            if waiter.has_turn or not keeps_order:
                 await waiter.sleep(min(look_seconds, seconds))
                 look_seconds = min(look_seconds * 2, _LONGEST_LOOK_SECONDS)
     finally:
@@ -136,6 +153,7 @@ def _collect_once_since(began: float) -> None:
     if _collected_at < began:
         _collected_at = time.monotonic()
         gc.collect()
+        charge_stranded()
 
 
 def _try(

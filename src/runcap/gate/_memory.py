@@ -16,17 +16,15 @@ _MOST_REJECTED_REQUESTS = 1_024
 @dataclass
 class RunMemory:
     conversations: Conversations = field(default_factory=Conversations)
-    openers: dict[str, object] = field(default_factory=dict)
-    """The thread or task that made each call in flight."""
     _rejections: Counter[Hashable] = field(default_factory=Counter)
 
     def rejections_of(self, request: Request) -> int:
         return self._rejections[_identity(request)] if self._rejections else 0
 
-    def note_rejection(self, request: Request) -> None:
+    def note_rejections(self, request: Request, times: int) -> None:
         if len(self._rejections) >= _MOST_REJECTED_REQUESTS:
             self._rejections.clear()
-        self._rejections[_identity(request)] += 1
+        self._rejections[_identity(request)] += times
 
     def note_answer(self) -> None:
         self._rejections.clear()

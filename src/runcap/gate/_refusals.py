@@ -110,7 +110,9 @@ def _overdraft_advice(ceiling: Ceiling, demand: Demand) -> str:
     if isinstance(owner, Allowance):
         setting = f"set overdraft = {usd} on that limit"
     else:
-        setting = f"overdraft={usd}" if owner.kind == "cap" else f"--overdraft {usd}"
+        in_code = {"cap": f"overdraft={usd}", "install": f"overdraft={usd}"}
+        in_code["agent"] = f"overdraft={usd} in its Budget, or runcap resume --overdraft {usd}"
+        setting = in_code.get(owner.kind, f"--overdraft {usd}")
     return (
         f" That need is the worst case, and the call is expected to cost {dollars(ceiling.expected)}, so an"
         f" overdraft would let it go ({setting})."

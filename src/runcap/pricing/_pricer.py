@@ -48,6 +48,8 @@ class Quote:
     """What `fixed_nanos` is likely to come to, with the real size of the prompt and the cache's help."""
     search_nanos: int = 0
     """What the results of the searches beyond the allowance would cost, at the same size each."""
+    host_sets_price: bool = False
+    """The reply may report a cost that no listed price shows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +91,7 @@ class Pricer:
         """Raises `Stopped` if the model has no price."""
         seen = _surprises.get(_account(request), _NO_SURPRISES)
         unbounded = request.unbounded
-        if seen.routed or request.known_model.is_routed:
+        if is_routed := seen.routed or request.known_model.is_routed:
             unbounded = unbounded or "a router picks its model or its price"
         tokens = request.input_tokens + (self._allowance_tokens(request) if unbounded else 0)
         estimate = request.bound.estimate
@@ -132,7 +134,11 @@ class Pricer:
         expected = fixed if unbounded else nanos(likely + fees)
         uncovered = max(0, (request.search_limit or estimate.searches) - _SEARCHES_IN_ALLOWANCE)
         results = nanos(per_input * uncovered * self._gate.unbounded_tokens // _SEARCHES_IN_ALLOWANCE)
-        return Quote(tokens, fixed, nanos(per_output), nanos(per_input), unbounded, expected, results)
+        is_named_free = request.model.endswith(_table.FREE_SUFFIX) and not request.unbounded
+        host_sets_price = is_routed and not is_named_free
+        return Quote(
+            tokens, fixed, nanos(per_output), nanos(per_input), unbounded, expected, results, host_sets_price
+        )
 
     def cost(self, request: Request, reply: Reply) -> int:
         """The nanodollars that a reply with usage was billed. Never raises."""

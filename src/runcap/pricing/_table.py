@@ -19,6 +19,8 @@ _SHIPPED = {
     "gpt-image-2.6-sunburst": ("openai", "5", "30", "5"),
     "gpt-image-2.6-flare": ("openai", "5", "30", "5"),
 }
+FREE_SUFFIX = ":free"
+"""How a router names a model that it serves for nothing."""
 _PREVIEW_SEARCH_USD = Decimal(25)
 """For a thousand searches by OpenAI's older tool, on a model that does not reason."""
 # Rates that are missing from these entries. The audio models cost what their realtime twins do.
@@ -207,7 +209,7 @@ def current() -> Iterator[Listing]:
 def _listing(provider: str, entry: Any) -> Listing | None:
     listing = Listing(entry.id, _source(provider), provider, _EXTRA.get(entry.id, {}), entry)
     # An entry with no token price is billed some other way, or not known: only a name can say "free".
-    priced = "input_mtok" in listing.prices(datetime.now(UTC), None, 0) or entry.id.endswith(":free")
+    priced = "input_mtok" in listing.prices(datetime.now(UTC), None, 0) or entry.id.endswith(FREE_SUFFIX)
     return listing if priced else None
 
 

@@ -132,7 +132,9 @@ class Exchange(Generic[Response]):
 
     async def _read_on(self) -> None:
         async def to_the_end() -> None:
-            while not self.attempt.has_ended and (chunk := await self._read()):
+            # Not every connection can be cut, so the time is also checked between reads.
+            give_up = time.monotonic() + READ_ON_SECONDS
+            while not self.attempt.has_ended and time.monotonic() < give_up and (chunk := await self._read()):
                 self.attempt.feed_unseen(chunk)
 
         self._hang_up_after(READ_ON_SECONDS)

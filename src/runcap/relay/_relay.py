@@ -35,9 +35,9 @@ async def relay(
         admitted(attempt)
         exchange = Exchange(adapter, attempt)
         await exchange.send()
-        if attempt.next_form is None:
+        if attempt.rejected is None:
             return exchange
-        submission = submission._replace(form=attempt.next_form)
+        submission = submission._replace(rejected=attempt.rejected)
     return None
 
 
