@@ -253,18 +253,22 @@ def test_the_command_records_a_decision_for_a_program_that_it_cannot_load(provid
     assert agent.run("Go", key="k").status == "completed" and done == [5]
 
 
-def test_a_waiting_job_frees_its_worker_raises_an_alert_and_goes_on_once_decided(provider):
+def test_a_waiting_job_frees_its_worker_raises_an_alert_and_goes_on_once_decided(provider, command):
     Path("shop.py").write_text(SHOP)
     provider.script = lambda request: "Done." if request.tool_results else PAY
-    cli("submit", "shop:agent", "Go", "--key", "k")
+    for key in ("k", "elsewhere"):
+        cli("submit", "shop:agent", "Go", "--key", key)
     assert "needs approval  k" in cli("worker", "--drain", "--concurrency", 1).stderr
     store = open_store()
     assert store.jobs.state_of("agent", "k") == "awaiting_approval"
     assert not runcap.store.dead_letters(store.database)
-    assert [alert["kind"] for alert in json_lines(cli("alerts", "--json").stdout)] == ["approval"]
+    assert [alert["kind"] for alert in json_lines(command("alerts", "--json").out)] == ["approval"] * 2
+    assert '"cents": 5' in command("show", "k").out.replace('":5', '": 5')
+    assert cli("deny", "elsewhere", "--agent", "shop:agent").stdout == "Done.\n"
 
-    assert "A worker will go on" in cli("approve", "k").stderr and not Path("paid.txt").exists()
-    assert "done  k" in cli("worker", "--drain", "--concurrency", 1).stderr
+    assert "A worker will go on" in command("approve", "k").err and not Path("paid.txt").exists()
+    said = cli("worker", "--drain", "--concurrency", 1).stderr
+    assert "done  k" in said and "done  elsewhere" in said
     assert Path("paid.txt").read_text() == "5\n"
 
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import functools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from decimal import Decimal
 
 import pytest
-from support import agent_on, drive, each_mode, endless, python
+from support import agent_on, cli, drive, each_mode, endless, python
 
 import runcap
 from runcap import Budget, Stopped, UsageError
@@ -103,3 +104,9 @@ def test_a_fee_is_charged_once_for_each_execution_however_the_tool_is_called(pro
         asyncio.run(wrapped("q"))
         asyncio.run(search("q", "a"))
     assert fees(run) == [("search", Decimal("0.01"))] * 3
+
+
+def test_under_exec_a_charge_counts_against_its_cap(provider):
+    program = "import runcap\nfor n in (1, 2): runcap.charge(0.6, 'search'); print(n)"
+    ended = cli("exec", "--usd", 1, "--", sys.executable, "-c", program)
+    assert ended.stdout == "1\n" and "$0.60" in ended.stderr

@@ -234,7 +234,7 @@ def test_an_open_breaker_pauses_its_jobs_until_the_provider_is_back(
 
 def test_a_job_too_large_for_a_limit_does_not_block_smaller_ones(queue, configure):
     configure('[[limits]]\nper = "month"\nusd = 0.2')
-    submit("queued:agent", "word " * 20_000, key="huge")
+    submit("queued:agent", "word " * 60_000, key="huge")
     submit("queued:agent", "Go", key="small")
     with queue.worker(concurrency=1):
         queue.wait_for(huge="paused", small="done")

@@ -1,12 +1,13 @@
 """`runcap.charge`: any other cost, against the current run and its limits."""
 
 import asyncio
+import os
 
 from runcap._budget import only
 from runcap._errors import Stopped
 from runcap._io import SYNC, finish
 from runcap._money import Dollars, parse_usd, to_nanos
-from runcap._status import Reason
+from runcap._status import EXEC_VARIABLE, Reason
 from runcap._text import check_name
 from runcap.gate import charge_fee
 from runcap.runs import LiveRun, Plan, current_run, ending_for, installation, open_run
@@ -29,9 +30,9 @@ def charge(usd: Dollars, name: str) -> None:
     nanos, name = to_nanos(parse_usd(usd)), check_name("A charge's name", name)
     if run := current_run():
         return _charge(run, nanos, name)
-    if not installation():
+    if not (installation() or os.environ.get(EXEC_VARIABLE)):
         raise Stopped(_NO_RUN, Reason.NO_RUN)
-    # Like a call outside any cap, it is a run of its own under the standing limits.
+    # Like a call outside any cap, it is a run of its own under the standing limits, and under any `exec`.
     run = finish(open_run(SYNC, Plan("install", only())))
     try:
         _charge(run, nanos, name)
