@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
+"""Where clients put an API key."""
 ACCOUNT_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project")
 """Beside `authorization`, these tell whose account a request is for."""
 

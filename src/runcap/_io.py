@@ -123,6 +123,9 @@ class IO(Protocol):
         waiting, through `current_waiting`.
         """
 
+    async def aside(self, call: Callable[[], T]) -> T:
+        """Run a long computation, on a thread of its own if it would hold up an event loop."""
+
     async def within(self, seconds: float | None, work: Awaitable[T]) -> T:
         """Raise `TimeoutError` after `seconds`. Sync callers rely on their socket's timeout instead."""
 
@@ -143,6 +146,9 @@ class _Sync:
 
     async def blocking(self, call: Callable[[], T]) -> T:
         return _with_waiting(Waiting(time.monotonic()), call)()
+
+    async def aside(self, call: Callable[[], T]) -> T:
+        return call()
 
     async def within(self, seconds: float | None, work: Awaitable[T]) -> T:
         return await work
@@ -181,6 +187,10 @@ class _Async:
                     await asyncio.wait([work])
             work.exception()  # The cancellation takes its place, so asyncio need not log it.
             raise
+
+    async def aside(self, call: Callable[[], T]) -> T:
+        result: T = await asyncio.wrap_future(_Thread(call, contextvars.copy_context()))
+        return result
 
     async def within(self, seconds: float | None, work: Awaitable[T]) -> T:
         async with asyncio.timeout(seconds):

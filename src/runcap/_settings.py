@@ -89,6 +89,13 @@ def _host_name(name: str) -> str:
     return name.lower()
 
 
+def _variable(name: str) -> str:
+    """The message leaves the value out, since it may be the key itself."""
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name, re.IGNORECASE):
+        raise ValueError('it must name an environment variable, like "MY_API_KEY", and not hold the key')
+    return name
+
+
 Usd = Annotated[Decimal, BeforeValidator(lambda value: parse_usd(value, "it"))]
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 Positive = Annotated[int, Field(strict=True, gt=0, le=MAX_COUNT)]
@@ -188,6 +195,15 @@ class HostAlias(_Table):
     like: Annotated[str, AfterValidator(_host_row)]
 
 
+class NamedUpstream(_Table):
+    """Where `runcap gateway` sends the requests for some models."""
+
+    url: str = Field(repr=False)
+    key_env: Annotated[str, AfterValidator(_variable)] | None = None
+    """The environment variable that holds its key."""
+    models: Annotated[tuple[str, ...], Field(min_length=1)]
+
+
 class GateSettings(_Table):
     default_output_tokens: Positive = 16_000
     """The output cap of a request that has none."""
@@ -252,6 +268,7 @@ class Settings(_Table):
     limits: tuple[Limit, ...] = ()
     prices: dict[str, Price] = {}
     hosts: dict[Annotated[str, AfterValidator(_host_name)], HostAlias] = {}
+    upstreams: dict[str, NamedUpstream] = {}
     gate: GateSettings = Field(default_factory=GateSettings)
     retries: RetrySettings = Field(default_factory=RetrySettings)
     breaker: BreakerSettings = Field(default_factory=BreakerSettings)
@@ -266,6 +283,12 @@ class Settings(_Table):
     def limits_now(self) -> tuple[Limit, ...]:
         """The limits that the same files hold now, so that an edit binds a run that is already open."""
         return files.limits_now() if (files := self._files) else self.limits
+
+    def without_edits(self) -> Self:
+        """A copy whose limits stay as they are, for a process that judges each edit itself."""
+        copy = self.model_copy()
+        copy._files = None
+        return copy
 
     @cached_property
     def webhooks(self) -> tuple[str, ...]:
@@ -421,7 +444,8 @@ def _choose(table: str, users: dict[str, Any], projects: dict[str, Any]) -> dict
     by_name = {name.lower(): value for name, value in users.items()}  # as models are matched
     chosen = dict(projects)
     for key, value in projects.items():
-        rule = {"prices": _dearer, "hosts": _users}.get(table) or _STRICTER.get((table, key))
+        for_whole_table = {"prices": _dearer, "hosts": _users, "upstreams": _users}
+        rule = for_whole_table.get(table) or _STRICTER.get((table, key))
         if table == "hosts" and (whole_host := by_name.get(key.rpartition(":")[0])) and key not in by_name:
             chosen[key] = whole_host
         elif rule and key.lower() in by_name:

@@ -41,6 +41,7 @@ def _advice(settings: type[BaseModel], table: str | None, name: str, value: obje
         home := next((h for h in homes if name in _table_of(settings, h).model_fields), None)
     ):
         heading = {"limits": "[[limits]]", "prices": '[prices."MODEL"]', "hosts": '[hosts."NAME"]'}
+        heading["upstreams"] = "[upstreams.NAME]"
         return f"It belongs under {heading.get(home, f'[{home}]')}."
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"The settings there are: {', '.join(known)}."

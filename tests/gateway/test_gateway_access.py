@@ -8,7 +8,7 @@ import socket
 import pytest
 from support import cli
 
-from runcap.gateway._relay import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
+from runcap.gateway._body import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
 from runcap.testing import FakeProvider
 
 TOKEN = "0123456789abcdef"
@@ -84,7 +84,7 @@ def test_web_pages_are_refused(daily_limit, start, provider):
 
 def test_a_path_leads_only_to_a_configured_upstream(daily_limit, start, provider, plain_server):
     gateway = start()
-    status, body = raw(gateway, "POST", "/messages", {"anthropic-version": "2023-06-01"})
+    status, body = raw(gateway, "POST", "/api/messages", {"anthropic-version": "2023-06-01"})
     assert (status, body["type"]) == (404, "error")
     assert "/v1" in body["error"]["message"]
     assert raw(gateway, "GET", f"/v1@127.0.0.1:{plain_server.server_port}/")[0] == 404
@@ -119,7 +119,7 @@ def test_what_cannot_be_metered_is_refused_by_name(daily_limit, start, provider)
     gateway = start()
     upgrade = {"connection": "Upgrade", "upgrade": "websocket"}
     assert raw(gateway, "GET", "/v1/responses", upgrade)[0] == 426
-    for encoding in ("gzip", "zstd"):
+    for encoding in ("br", "zstd"):  # The first is not read, and the second is not what was sent.
         headers = {"content-encoding": encoding}
         reply = gateway.http.post("/v1/responses", content=gzip.compress(b"{}"), headers=headers)
         assert (reply.status_code, encoding in reply.text) == (400, True)

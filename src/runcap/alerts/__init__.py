@@ -20,6 +20,7 @@ __all__ = [
     "FEATURE",
     "Kind",
     "approval_needed",
+    "bad_settings",
     "breaker_opened",
     "call_settled",
     "dead_letter",
@@ -79,6 +80,16 @@ def approval_needed(store: Store, settings: Settings, run: RunRow) -> None:
         Kind.APPROVAL, (run.id, run.steps), message, details(Reason.APPROVAL, None, run.spent_nanos)
     )
     _raise(store, settings, [alert], run.id, run.labels)
+
+
+def bad_settings(store: Store, settings: Settings, problem: str) -> None:
+    """A gateway has met an edit that it cannot use. `settings` are the last good ones."""
+
+    def due() -> Iterator[Alert]:
+        message = f"The gateway keeps its last good settings until this is mended: {problem}"
+        yield Alert(Kind.SETTINGS, (problem, _hour(store)), message, details())
+
+    _raise(store, settings, due(), None, "{}")
 
 
 def send_test(url: str) -> str | None:

@@ -31,6 +31,7 @@ class Kind(StrEnum):
     DEAD_LETTER = "dead_letter"
     SPIKE = "spike"
     APPROVAL = "approval"
+    SETTINGS = "settings"
 
 
 _TOLD_TO_THE_CALLER = (Kind.LIMIT, Kind.LOOP, Kind.TRIPWIRE, Kind.BREAKER)

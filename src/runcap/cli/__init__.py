@@ -39,6 +39,7 @@ _PANELS = {
         "raise": "_raise:raise_",
         "stop": "_limits:stop",
         "reset": "_limits:reset",
+        "keys": "_keys:keys",
         "prices": "_prices:prices",
     },
     "Jobs": {

@@ -103,7 +103,12 @@ def gateway(
     polling: Polling = None,
     watch: Watch = False,
     overdraft: Overdraft = None,
-    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    keys: Annotated[
+        bool, typer.Option("--keys", help="Hold the providers' keys, and accept only those of `runcap keys`.")
+    ] = False,
+    host: Annotated[
+        str, typer.Option(help="Any address but loopback needs a token or --keys.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 picks a free one.")] = DEFAULT_PORT,
     token: Annotated[
         str | None,
@@ -130,6 +135,7 @@ def gateway(
         labels=labels_of(label),
         loops=_policy(loops, polling),
         watch=watch,
+        keys=keys,
         say=say,
     )
 

@@ -49,7 +49,7 @@ _UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)([dhms])")
 
 
-def _seconds(text: str) -> float:
+def seconds_in(text: str) -> float:
     """A number of seconds, or a time with units, such as 30m or 1h30m."""
     parts = _DURATION.findall(text.lower())
     if parts and "".join(map("".join, parts)) == text.lower():
@@ -61,7 +61,7 @@ _NUMBERS: dict[str, Callable[[str], object]] = {
     "usd": str,
     "steps": int,
     "tokens": int,
-    "seconds": _seconds,
+    "seconds": seconds_in,
     "overdraft": str,
 }
 
@@ -77,7 +77,7 @@ def limits_of(
                 limits[name] = None if text.lower() == "none" else kind(text)
             except ValueError:
                 whole = "whole " if kind is int else ""
-                time = ", a time like 30m or 8h" if kind is _seconds else ""
+                time = ", a time like 30m or 8h" if kind is seconds_in else ""
                 raise UsageError(
                     f"--{name} must be a {whole}number from 0 up{time}, or none; got {text!r}."
                 ) from None

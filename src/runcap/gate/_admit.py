@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from runcap._errors import Stopped
 from runcap._io import IO
-from runcap._settings import Settings, load_settings
+from runcap._settings import Settings
 from runcap._status import Reason
 from runcap._text import storable
 from runcap.gate import _refusals
@@ -28,6 +28,8 @@ LARGEST_OUTPUT_TOKENS = 128_000
 _FIRST_OUTPUT_TOKENS = 500
 """The expected length of a conversation's first reply."""
 _ABSURD_OUTPUT_TOKENS = 10**8
+_HEAVY_BODY_BYTES = 2**19
+"""A larger body is read off the event loop, so that it holds up nobody else."""
 
 
 class CountedRequest(NamedTuple):
@@ -68,10 +70,9 @@ class Submission(NamedTuple):
 
 
 def metered_endpoint(
-    run: LiveRun | None, method: str, host: str, port: int, path: str, headers: Mapping[str, str]
+    settings: Settings, method: str, host: str, port: int, path: str, headers: Mapping[str, str]
 ) -> Endpoint | None:
     """The endpoint to meter, or None if the request passes as it is. Raises for what cannot be metered."""
-    settings = run.settings if run else load_settings()
     found = (
         Unmetered(WEBSOCKET) if "upgrade" in headers else route(method, host, port, path, headers, settings)
     )
@@ -92,7 +93,8 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
     if run is None:
         raise _refusals.no_run()
     memory, pricer, endpoint = memory_of(run), Pricer(run.settings), submission.endpoint
-    request = _read(memory, submission)
+    read = partial(_read, memory, submission)
+    request = await io.aside(read) if len(submission.body) > _HEAVY_BODY_BYTES else read()
     if request.unmetered:
         check_unmetered(run.settings, request.unmetered)
         return None

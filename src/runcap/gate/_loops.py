@@ -8,6 +8,7 @@ ends when the person gives a new instruction.
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from runcap._errors import Stopped
@@ -30,6 +31,8 @@ from runcap.wire import Conversation, Request, ToolStep, Turn
 MAX_REFUSALS = 4
 """A conversation that has been refused this often, and asks again, stops its whole run."""
 _MAX_REMEMBERED_RUNS = 4096
+_MANY_STEPS = 200
+"""A history that brings more new steps than this is judged off the event loop."""
 _SESSIONS = ("exec", "gateway")
 
 _ADVICE = {
@@ -86,7 +89,8 @@ async def check_for_loop(run: LiveRun, io: IO, request: Request, rejections: int
             await _lift(run, io, "")
         return False
     activity = _activity_of(run)
-    judged = _judge(run, activity, request)
+    judge = partial(_judge, run, activity, request)
+    judged = await io.aside(judge) if len(request.steps) > _MANY_STEPS else judge()
     evidence = judged.evidence
     if rejections >= MOST_REJECTIONS:
         evidence = f"The provider has rejected this request {rejections} times in a row."

@@ -73,6 +73,12 @@ def _names_loopback(host_header: str) -> bool:
         return False
 
 
+def is_from_this_machine(headers: Mapping[str, str]) -> bool:
+    """For a request that came in on loopback. A proxy on this machine may have passed it on from anywhere."""
+    is_forwarded = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
+    return not is_forwarded and _names_loopback(headers.get("host", ""))
+
+
 @dataclass(frozen=True)
 class AccessPolicy:
     routes: Mapping[str, Upstream]
@@ -82,19 +88,25 @@ class AccessPolicy:
     """The advice for a request whose path matches no route."""
     by_client: Mapping[ClientSetting, Upstream] = field(default_factory=dict)
     """These take their own clients' requests whatever the route, so one address serves several providers."""
+    takes_keys: bool = False
+    """Callers present the gateway's own keys, and its token is then only for its metrics."""
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
-        """A page can reach loopback, even under a name of its own. With a token, any name will do."""
+        """A page can reach loopback, even under a name of its own. With a token or keys, any name will do."""
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
             raise RequestRejected(403, "forbidden", "The gateway takes no requests from web pages.")
-        if self.token is None and not _names_loopback(headers.get("host", "")):
+        if self.token is None and not self.takes_keys and not _names_loopback(headers.get("host", "")):
             raise RequestRejected(
                 403, "forbidden", "Call the gateway as 127.0.0.1 or localhost, or start it with a token."
             )
 
     def check_token(self, headers: Mapping[str, str]) -> None:
         given = headers.get(TOKEN_HEADER, "").encode(errors="replace")
-        if self.token is not None and not hmac.compare_digest(given, self.token.encode()):
+        if (
+            self.token is not None
+            and not self.takes_keys
+            and not hmac.compare_digest(given, self.token.encode())
+        ):
             raise RequestRejected(403, "token", f"Send the gateway's token in the header {TOKEN_HEADER}.")
 
     def find(self, raw_path: str, headers: Mapping[str, str]) -> tuple[Upstream | None, str]:

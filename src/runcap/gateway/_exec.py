@@ -62,7 +62,7 @@ class _OneRun:
     async def check(self) -> None:
         await self.only.store.do(ASYNC, self.only.stopped)
 
-    async def acquire(self, headers: Mapping[str, str]) -> LiveRun:
+    async def acquire(self, headers: Mapping[str, str], key: object) -> LiveRun:
         self.last_refusal = None
         return self.only
 

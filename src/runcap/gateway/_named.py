@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from runcap._budget import Budget
 from runcap._errors import RuncapError, Stopped, UsageError
 from runcap._io import ASYNC
-from runcap._settings import FILE_NAME, Settings, load_settings
+from runcap._settings import FILE_NAME, Settings
 from runcap._text import check_labels, check_name
 from runcap.loops import Policy
 from runcap.runs import LiveRun, Plan, ending_for, open_run, with_store
-from runcap.store import open_store, tenant_of
+from runcap.store import GatewayKey, open_store, tenant_of
 
 RUN_HEADERS = ("x-runcap-run", "x-claude-code-session-id", "session-id", "session_id", "thread-id")
 LABEL_PREFIX = "x-runcap-label-"
@@ -23,9 +23,13 @@ MAX_OPEN_RUNS = 512
 """Beyond these, the longest idle is ended. Its name takes it up again, spend included."""
 IDLE_SECONDS = 600
 _KEY_SPACE = "gateway"
-"""Apart from other keys, so that no client can join a run that was not the gateway's."""
+"""Apart from other keys, so that no client can join a run that was not the gateway's. Each of the
+gateway's own keys has a space of its own."""
 _MAX_CALLERS = 64
 _REPEAT_SECONDS = 60
+
+_RunName = tuple[str, str | None]
+"""A key space, and a name within it."""
 
 
 @dataclass
@@ -60,18 +64,20 @@ class NamedRuns:
 
     def __init__(
         self,
+        settings: Callable[[], Settings],
         budget: Budget,
         labels: Mapping[str, str],
         loops: Policy,
         watch: bool,
         say: Callable[[str], None],
     ) -> None:
+        self._settings = settings
         self._budget = budget
         self._labels = labels
         self._loops = loops
         self._watch = watch
         self._say = say
-        self._open: OrderedDict[str, _OpenRun] = OrderedDict()
+        self._open: OrderedDict[_RunName, _OpenRun] = OrderedDict()
         """Least recently used first."""
         self._changing = asyncio.Lock()
         """A remote store is awaited, and one name must not be opened twice, or while it is ended."""
@@ -79,39 +85,58 @@ class NamedRuns:
         self._logged_since = time.monotonic()
 
     async def check(self) -> None:
-        self._settings()
         await with_store(ASYNC, None, lambda: open_store().ledger.latches())
 
-    async def acquire(self, headers: Mapping[str, str]) -> LiveRun:
-        settings = self._settings()
+    async def acquire(self, headers: Mapping[str, str], key: GatewayKey | None) -> LiveRun:
         header = next((header for header in RUN_HEADERS if headers.get(header)), None)
-        if header is None:
-            return await self._begin(None, headers)
-        name = check_name(f"The header {header}", headers[header])
-        tenant = labels = self._labels_in(headers)
-        if labels.keys() - settings.tenant_labels:
-            tenant = await with_store(ASYNC, None, lambda: tenant_of(open_store().database, settings, labels))
-        if (entry := self._open.get(name)) is None or entry.is_stopped:
-            entry = await self._reopen(name, headers)
-        self._open.move_to_end(name)
+        name = check_name(f"The header {header}", headers[header]) if header else None
+        labels, settings = await self.labels_for(headers, key), self._settings()
+        space = f"{_KEY_SPACE}-{key.hash[:12]}" if key else _KEY_SPACE
+        plan = Plan("gateway", self._budget, space, name, labels, self._watch, settings=settings)
+        if name is None:
+            return await self._begin(plan)
+        tenant = await self._tenant_of(labels)
+        if (entry := self._open.get((space, name))) is None or entry.is_stopped:
+            entry = await self._reopen(plan)
+        self._open.move_to_end((space, name))
         entry.users += 1
         run = entry.for_caller(labels, tenant)
         run.settings = settings
         return run
+
+    async def labels_for(self, headers: Mapping[str, str], key: GatewayKey | None) -> dict[str, str]:
+        """With a key, a header may add a label for reports, but none that a limit counts by."""
+        claimed = check_labels(
+            {
+                lower.removeprefix(LABEL_PREFIX): value
+                for header, value in headers.items()
+                if (lower := header.lower()).startswith(LABEL_PREFIX)
+            }
+        )
+        if key and claimed:
+            tenant = await self._tenant_of(claimed)
+            claimed = {name: value for name, value in claimed.items() if name not in tenant}
+        return check_labels({**claimed, **self._labels, **(key.labels if key else {})})
+
+    async def _tenant_of(self, labels: Mapping[str, str]) -> Mapping[str, str]:
+        settings = self._settings()
+        if not labels.keys() - settings.tenant_labels:
+            return labels
+        return await with_store(ASYNC, None, lambda: tenant_of(open_store().database, settings, labels))
 
     async def release(self, run: LiveRun, refused: RuncapError | None) -> None:
         if refused:
             self._log(f"Run {run.id if run.row.key else 'without a name'}: {refused}")
         if run.row.key is None:
             return await _end(run, refused)
-        entry = self._open[run.row.key]
+        entry = self._open[run.row.name, run.row.key]
         entry.users -= 1
         entry.used_at = time.monotonic()
         if refused:
             entry.is_stopped = await run.store.do(ASYNC, lambda: _is_stopped(run))
         if entry.is_stopped and not entry.users:
             async with self._changing:
-                await self._end_if_unused(run.row.key)
+                await self._end_if_unused((run.row.name, run.row.key))
         return None
 
     def rejected(self, error: RuncapError) -> None:
@@ -123,14 +148,9 @@ class NamedRuns:
                 if time.monotonic() - entry.used_at >= seconds:
                     await self._end_if_unused(name)
 
-    def _settings(self) -> Settings:
-        settings = load_settings()
-        if not self._watch:
-            check_standing_limit(settings)
-        return settings
-
-    async def _reopen(self, name: str, headers: Mapping[str, str]) -> _OpenRun:
+    async def _reopen(self, plan: Plan) -> _OpenRun:
         """Opening a run anew lifts a stop that a standing limit caused, so that a new day is a new chance."""
+        name = plan.name, plan.key
         async with self._changing:
             if (entry := self._open.get(name)) and entry.is_stopped:
                 await self._end_if_unused(name)
@@ -138,24 +158,15 @@ class NamedRuns:
                 idle = (other for other, entry in self._open.items() if not entry.users)
                 if len(self._open) >= MAX_OPEN_RUNS and (oldest := next(idle, None)):
                     await self._end_if_unused(oldest)
-                self._open[name] = _OpenRun(await self._begin(name, headers))
+                self._open[name] = _OpenRun(await self._begin(plan))
             return self._open[name]
 
-    def _labels_in(self, headers: Mapping[str, str]) -> dict[str, str]:
-        labels = {
-            lower.removeprefix(LABEL_PREFIX): value
-            for header, value in headers.items()
-            if (lower := header.lower()).startswith(LABEL_PREFIX)
-        }
-        return check_labels({**labels, **self._labels})
-
-    async def _begin(self, name: str | None, headers: Mapping[str, str]) -> LiveRun:
-        plan = Plan("gateway", self._budget, _KEY_SPACE, name, self._labels_in(headers), self._watch)
+    async def _begin(self, plan: Plan) -> LiveRun:
         run = await open_run(ASYNC, plan)
         run.loops = self._loops
         return run
 
-    async def _end_if_unused(self, name: str) -> None:
+    async def _end_if_unused(self, name: _RunName) -> None:
         if (entry := self._open.get(name)) and not entry.users:
             del self._open[name]
             await _end(entry.run, None)

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict
 from yarl import URL
 
 from runcap._errors import RuncapError, Stopped
@@ -15,6 +14,7 @@ from runcap._io import ASYNC
 from runcap._status import Outcome, Reason
 from runcap.gate import Attempt, clients_hold, header_for
 from runcap.gateway._access import RequestRejected, describe, refusal
+from runcap.gateway._body import MAX_UPLOAD_BYTES, incoming
 from runcap.gateway._upstreams import Upstream
 from runcap.gateway._waiting import EVENT_STREAM, expected_type, heartbeat, until_lifted
 from runcap.relay import Detour, Exchange, relay, shortage_behind
@@ -22,10 +22,6 @@ from runcap.relay.aiohttp_adapter import AiohttpAdapter, AiohttpResponse
 from runcap.runs import LiveRun
 from runcap.wire import Endpoint
 
-MAX_BODY_BYTES = 256 * 2**20
-"""For a model call. Anthropic's own limit is the largest known, at 128 MB."""
-MAX_UPLOAD_BYTES = 2**30
-"""For what passes unread. The providers take files of about 500 MB."""
 LONGEST_CALL_SECONDS = 3 * 3600
 LINGER_SECONDS = 30
 """How long a reply that has not begun is still waited for after its client has left."""
@@ -85,16 +81,6 @@ class Relay:
             self._timeout.reschedule(asyncio.get_running_loop().time() + LINGER_SECONDS)
         return True
 
-    async def read(self) -> bytes:
-        """The body of a model call."""
-        if (encoding := self._request.headers.get("content-encoding", "identity")).lower() != "identity":
-            message = (
-                f"A body compressed with {encoding[:40]} cannot be metered. Turn request compression off."
-            )
-            raise RequestRejected(400, "unmetered", message)
-        await self._invite(MAX_BODY_BYTES)
-        return b"".join([chunk async for chunk in self._incoming(MAX_BODY_BYTES)])
-
     async def metered(self, run: LiveRun, endpoint: Endpoint, body: bytes) -> web.StreamResponse:
         protocol = self._protocol = endpoint.protocol
         try:
@@ -109,12 +95,13 @@ class Relay:
         """A free endpoint, or one that a setting lets pass. Uploads and downloads are never held whole."""
         data: bytes | AsyncIterator[bytes] | None = body
         if body is None and self._request.body_exists:
-            await self._invite(MAX_UPLOAD_BYTES)
-            data = self._incoming(MAX_UPLOAD_BYTES)
+            data = incoming(self._request, MAX_UPLOAD_BYTES)
         try:
             async with asyncio.timeout(LONGEST_CALL_SECONDS), await self._send(data) as response:
-                if response.status in _REDIRECTS:
-                    return self._redirected(response)
+                if (own := self._in_place_of(response)) is not None:
+                    return own
+                if self._upstream.own_key:  # It is read whole, so that a key cannot hide between two pieces.
+                    return self._whole(response, await response.read())
                 stream = await self._begin(response)
                 while chunk := await response.content.readany():
                     await self._write(chunk)
@@ -192,16 +179,14 @@ class Relay:
 
     async def _pass_back(self, exchange: Exchange[AiohttpResponse]) -> web.StreamResponse:
         response = exchange.response.inner
-        if response.status in _REDIRECTS:
-            return self._redirected(response)
+        if (own := self._in_place_of(response)) is not None:
+            return own
         if self._early is not None and not exchange.is_stream and response.status == 200:
             stream = await self._begin(response)
             await self._write(exchange.body)
             return stream
         if not exchange.is_stream:
-            return web.Response(
-                status=response.status, headers=_sent_back(response.headers), body=exchange.body
-            )
+            return self._whole(response, exchange.body)
         try:
             stream = await self._begin(response)
             if not self._is_unheard:
@@ -216,31 +201,18 @@ class Relay:
                     reading_on.cancel()  # It is the gateway that gives up, as when it shuts down.
                 await asyncio.gather(reading_on, return_exceptions=True)
 
-    async def _invite(self, limit_bytes: int) -> None:
-        request = self._request
-        if (request.content_length or 0) > limit_bytes:
-            raise _too_large(limit_bytes)
-        if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    async def _incoming(self, limit_bytes: int) -> AsyncIterator[bytes]:
-        size_bytes = 0
-        while chunk := await self._request.content.readany():
-            size_bytes += len(chunk)
-            if size_bytes > limit_bytes:
-                raise _too_large(limit_bytes)
-            yield chunk
-
     async def _send(
         self, data: aiohttp.Payload | bytes | AsyncIterator[bytes] | None, detour: Detour | None = None
     ) -> aiohttp.ClientResponse:
         request, upstream = self._request, self._upstream
-        headers = CIMultiDict(
-            (name, upstream.real_header(name, value))
+        headers = upstream.real_headers(
+            (name, value)
             for name, value in request.headers.items()
             if (lower := name.lower()) not in _NOT_SENT_ON and not lower.startswith("x-runcap-")
         )
-        if isinstance(data, AsyncIterator) and request.content_length is not None:
+        if not isinstance(data, AsyncIterator):
+            headers.pop("content-encoding", None)  # A body that we have read is unpacked.
+        elif request.content_length is not None:
             headers["content-length"] = str(request.content_length)
         address, query = upstream.base + self._path, upstream.real_query(request.rel_url.raw_query_string)
         if detour:
@@ -257,7 +229,7 @@ class Relay:
         if self._early is not None:
             self._stream = self._early
             return self._stream
-        self._stream = web.StreamResponse(status=response.status, headers=_sent_back(response.headers))
+        self._stream = web.StreamResponse(status=response.status, headers=self._sent_back(response.headers))
         if not self._is_unheard:
             with contextlib.suppress(ConnectionError):
                 await self._stream.prepare(self._request)
@@ -266,20 +238,40 @@ class Relay:
     async def _write(self, data: bytes) -> None:
         if data and self._stream is not None and not self._is_unheard:
             with contextlib.suppress(ConnectionError):
-                await self._stream.write(data)
+                await self._stream.write(self._upstream.without_key(data))
 
     def _hang_up(self) -> None:
         """A stream that broke must not reach the client as one that ended."""
         if self._stream is not None and self._request.transport:
             self._request.transport.close()
 
-    def _redirected(self, response: aiohttp.ClientResponse) -> web.Response:
-        """Passed on, it would lead the client around the gate; followed, its key to another host."""
-        message = (
-            f"{self._upstream.host} answered with a redirect ({response.status}), which the gateway does not"
-            " follow. Set the upstream to the provider's final address."
-        )
-        return refusal(self._protocol, RequestRejected(400, "redirect", message))
+    def _whole(self, response: aiohttp.ClientResponse, body: bytes) -> web.Response:
+        headers = self._sent_back(response.headers)
+        return web.Response(status=response.status, headers=headers, body=self._upstream.without_key(body))
+
+    def _sent_back(self, headers: Mapping[str, str]) -> list[tuple[str, str]]:
+        kept = [(name, value) for name, value in headers.items() if name.lower() not in _NOT_SENT_BACK]
+        if key := self._upstream.own_key:
+            return [
+                (name, value) for name, value in kept if key not in value and name.lower() != "set-cookie"
+            ]
+        return kept
+
+    def _in_place_of(self, response: aiohttp.ClientResponse) -> web.Response | None:
+        """Our own answer, for a response that must not be passed on."""
+        host = self._upstream.host
+        if response.status in _REDIRECTS:
+            # Passed on, it would lead the client around the gate; followed, its key to another host.
+            message = (
+                f"{host} answered with a redirect ({response.status}), which the gateway does not follow. Set"
+                " the upstream to the provider's final address."
+            )
+            return refusal(self._protocol, RequestRejected(400, "redirect", message))
+        if response.status == 401 and self._upstream.own_key is not None:
+            # Providers quote a part of the key that they reject.
+            message = f"{host} rejected the gateway's own key, not yours. Tell whoever runs the gateway."
+            return refusal(self._protocol, RequestRejected(401, "upstream", message))
+        return None
 
     def _lost(self, error: Exception, *, was_sent: bool) -> web.StreamResponse:
         """Not a refusal, so the client may try again. The error's own text may hold a proxy's password."""
@@ -296,12 +288,3 @@ class Relay:
             return web.Response(status=502, body=body, content_type="application/json")
         # Not JSON, which tells a gate in front of this one that the call may have been billed.
         return web.Response(status=502, text=f"runcap: No whole reply came from {where}.")
-
-
-def _sent_back(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _NOT_SENT_BACK]
-
-
-def _too_large(limit_bytes: int) -> RequestRejected:
-    message = f"The body is larger than {limit_bytes // 2**20:,} MiB, the gateway's limit. Send less at once."
-    return RequestRejected(413, "too_large", message)

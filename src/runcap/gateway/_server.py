@@ -5,24 +5,36 @@ import contextlib
 import logging
 import socket
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from aiohttp import web
 
-from runcap._errors import RuncapError, Stopped, UsageError
+from runcap import wire
+from runcap._errors import RuncapError, UsageError
+from runcap._settings import Settings
 from runcap.gate import metered_endpoint
 from runcap.gateway._access import AccessPolicy, RequestRejected, check_path, check_relayable, refusal
+from runcap.gateway._body import read_body
 from runcap.gateway._clients import client_of
 from runcap.gateway._relay import Relay, new_session
 from runcap.gateway._upstreams import Upstream
 from runcap.runs import LiveRun
-from runcap.wire import Endpoint
+from runcap.store import GatewayKey
 
 log = logging.getLogger("runcap")
 
 _MAX_HEADER_BYTES = 2**16
 _BACKLOG = 4096
-_BODY_SECONDS = 600
+
+
+class Routed(NamedTuple):
+    """Where one request goes."""
+
+    upstream: Upstream
+    path: str
+    body: bytes | None = None
+    """Set if it had to be read to find that out."""
+    key: GatewayKey | None = None
 
 
 class RunSource(Protocol):
@@ -35,7 +47,7 @@ class RunSource(Protocol):
     async def check(self) -> None:
         """Raise if every call would be refused."""
 
-    async def acquire(self, headers: Mapping[str, str]) -> LiveRun: ...
+    async def acquire(self, headers: Mapping[str, str], key: GatewayKey | None) -> LiveRun: ...
 
     async def release(self, run: LiveRun, refused: RuncapError | None) -> None: ...
 
@@ -97,8 +109,8 @@ class Server:
             access.check_origin(headers)
             if self._is_closing:
                 return _closing()
-            if upstream is None and path == "/health":
-                return await self._health()
+            if (page := await self._own_page(request, "" if upstream else path)) is not None:
+                return page
             access.check_token(headers)
             check_relayable(upstream, headers)
             if upstream is None:
@@ -109,34 +121,34 @@ class Server:
                 # 426 makes Codex fall back to HTTP at once.
                 raise RequestRejected(426, "unmetered", "A WebSocket cannot be metered. Use HTTP.")
             check_path(request.method, path)
-        except RequestRejected as error:
-            return refusal(protocol, error)
-        except Stopped as stop:
-            self._runs.rejected(stop)
-            return refusal(protocol, stop)
-        try:
-            return await self._relay(request, *upstream.resolve(path, headers))
         except RuncapError as error:
-            self._runs.rejected(error)
-            return refusal(protocol, error)
+            return self._refuse(protocol, error, is_news=not isinstance(error, RequestRejected))
+        try:
+            return await self._relay(request, await self._route(request, upstream, path))
+        except RuncapError as error:
+            return self._refuse(protocol, error, is_news=True)
         except Exception:
             log.exception("The gateway failed on a request.")
             raise
 
-    async def _relay(self, request: web.BaseRequest, upstream: Upstream, path: str) -> web.StreamResponse:
+    def _refuse(self, protocol: wire.Protocol, error: RuncapError, *, is_news: bool) -> web.Response:
+        self._note_refusal(error)
+        if is_news:
+            self._runs.rejected(error)
+        return refusal(protocol, error)
+
+    async def _relay(self, request: web.BaseRequest, routed: Routed) -> web.StreamResponse:
+        upstream, path, body, key = routed
         relay = Relay(self._session, request, upstream, path)
         where = upstream.host, upstream.port, upstream.path + path
-        endpoint = metered_endpoint(self._runs.only, request.method, *where, request.headers)
+        headers = upstream.real_headers(request.headers.items()) if upstream.own_key else request.headers
+        endpoint = metered_endpoint(self._settings(), request.method, *where, headers)
         if endpoint is None:
-            return await relay.unmetered()
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                body = await relay.read()
-        except (TimeoutError, ConnectionError, web.RequestPayloadError):
-            raise RequestRejected(400, "body", "The request's body did not arrive whole.") from None
+            return await relay.unmetered(body)
+        body = await read_body(request) if body is None else body
         if self._is_closing:
             return _closing()
-        call = asyncio.create_task(self._call(relay, request.headers, endpoint, body))
+        call = asyncio.create_task(self._call(relay, request.headers, key, endpoint, body))
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
         try:
@@ -147,15 +159,22 @@ class Server:
             raise
 
     async def _call(
-        self, relay: Relay, headers: Mapping[str, str], endpoint: Endpoint, body: bytes
+        self,
+        relay: Relay,
+        headers: Mapping[str, str],
+        key: GatewayKey | None,
+        endpoint: wire.Endpoint,
+        body: bytes,
     ) -> web.StreamResponse:
-        run = await self._runs.acquire(headers)
+        run = await self._runs.acquire(headers, key)
         try:
             return await relay.metered(run, endpoint, body)
         finally:
+            if relay.refused:
+                self._note_refusal(relay.refused)
             await self._runs.release(run, relay.refused)
 
-    async def _health(self) -> web.Response:
+    async def _health(self, request: web.BaseRequest) -> web.Response:
         """It needs no token, so it says nothing of the cause."""
         try:
             await self._runs.check()
@@ -163,6 +182,22 @@ class Server:
             self._runs.rejected(error)
             return web.json_response({"status": "refusing"}, status=503)
         return web.json_response({"status": "ok"})
+
+    # The long-running gateway overrides these.
+
+    async def _own_page(self, request: web.BaseRequest, path: str) -> web.Response | None:
+        """Called for every request. `path` is empty if it leads to an upstream."""
+        return await self._health(request) if path == "/health" else None
+
+    async def _route(self, request: web.BaseRequest, upstream: Upstream, path: str) -> Routed:
+        return Routed(*upstream.resolve(path, request.headers))
+
+    def _settings(self) -> Settings:
+        assert self._runs.only
+        return self._runs.only.settings
+
+    def _note_refusal(self, error: RuncapError) -> None:
+        pass
 
 
 def _closing() -> web.Response:

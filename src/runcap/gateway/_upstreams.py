@@ -2,17 +2,26 @@
 
 import re
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from urllib.parse import unquote
 
+from multidict import CIMultiDict
 from yarl import URL
 
 from runcap._errors import UsageError
+from runcap._hosts import ACCOUNT_HEADERS, KEY_HEADERS
 from runcap.gateway._clients import ANTHROPIC, OPENAI, VERTEX_HOST
-from runcap.wire import MESSAGES, Protocol
+from runcap.wire import GEMINI, MESSAGES, Protocol
 
 CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
-_KEY_HEADERS = frozenset({"authorization", "x-api-key", "x-goog-api-key", "api-key"})
+_OWN_KEY_HEADERS = {MESSAGES: "x-api-key", GEMINI: "x-goog-api-key"}
+_OF_AN_ACCOUNT = re.compile(
+    rf"{'|'.join({*KEY_HEADERS, *ACCOUNT_HEADERS})}|cookie|.*-(account-id|workspace-id|user-project)",
+    re.IGNORECASE,
+)
+"""The headers with which a client could prove or choose an account."""
+_SHORTEST_REAL_KEY = 8
 _VERTEX_LOCATION = re.compile(r"(?:/v1\w*)?/projects/[^/]+/locations/(us|eu|[a-z]+-[a-z]+\d+)/", re.ASCII)
 _UNVERSIONED = re.compile(r"/(messages|models|files)(/|$)")
 
@@ -29,10 +38,12 @@ class Upstream:
     """The real keys that it is sent, by the stand-in that a client sends for each."""
     refusal: str | None = None
     """If set, no request is relayed to it, and this says why."""
+    own_key: str | None = field(default=None, repr=False)
+    """If not None, the client's credentials are dropped, and this key, if any, is sent in their place."""
 
     def resolve(self, path: str, headers: Mapping[str, str]) -> tuple["Upstream", str]:
         """Where the client would have sent this request, had it not been given our address."""
-        if self.base == OPENAI.default_url and "chatgpt-account-id" in headers:
+        if self.base == OPENAI.default_url and self.own_key is None and "chatgpt-account-id" in headers:
             return self._moved_to(CHATGPT_URL), path  # This is Codex, signed in to ChatGPT.
         if self.host == VERTEX_HOST and (found := _VERTEX_LOCATION.match(path)):
             where = found[1]
@@ -42,19 +53,43 @@ class Upstream:
             return self, f"/v1{path}"  # The Vercel AI SDK expects the version to be in the base URL.
         return self, path
 
-    def real_header(self, name: str, value: str) -> str:
-        """The header's value, with the real key in place of its stand-in."""
-        if not self.keys or name.lower() not in _KEY_HEADERS:
+    def real_headers(self, given: Iterable[tuple[str, str]]) -> CIMultiDict[str]:
+        """A client's headers, with the credentials that this upstream is to get."""
+        if self.own_key is None:
+            return CIMultiDict((name, self._real_header(name, value)) for name, value in given)
+        headers = CIMultiDict(pair for pair in given if not _OF_AN_ACCOUNT.fullmatch(pair[0]))
+        if self.own_key:
+            if self.protocol is not GEMINI:
+                headers["authorization"] = f"Bearer {self.own_key}"
+            if name := _OWN_KEY_HEADERS.get(self.protocol):
+                headers[name] = self.own_key
+        return headers
+
+    def real_query(self, query: str) -> str:
+        """Likewise for a query string, since Google also takes a key there."""
+        if self.own_key is not None:
+            return "&".join(part for part in query.split("&") if unquote(part.partition("=")[0]) != "key")
+        return re.sub(r"(^|&)key=([^&]+)", lambda key: f"{key[1]}key={self.keys.get(key[2], key[2])}", query)
+
+    def without_key(self, data: bytes) -> bytes:
+        """Some servers quote the key that they were sent. A shorter one is a dummy, and may be any word."""
+        if self.own_key and len(self.own_key) >= _SHORTEST_REAL_KEY:
+            return data.replace(self.own_key.encode(), b"[key]")
+        return data
+
+    def _real_header(self, name: str, value: str) -> str:
+        if not self.keys or name.lower() not in KEY_HEADERS:
             return value
         scheme, space, key = value.rpartition(" ")
         return scheme + space + self.keys.get(key, key)
 
-    def real_query(self, query: str) -> str:
-        """Likewise for a query string, since Google also takes a key there."""
-        return re.sub(r"(^|&)key=([^&]+)", lambda key: f"{key[1]}key={self.keys.get(key[2], key[2])}", query)
-
     def _moved_to(self, url: str) -> "Upstream":
-        return replace(upstream_at(url, self.protocol, url), keys=self.keys)
+        return replace(upstream_at(url, self.protocol, url), keys=self.keys, own_key=self.own_key)
+
+
+def named_upstream(name: str, url: str) -> Upstream:
+    """It has the commonest protocol until a request comes, and then that of the request's client."""
+    return upstream_at(url, OPENAI.protocol, f"The url of the upstream {name!r}")
 
 
 def refusing(protocol: Protocol, why: str) -> Upstream:

@@ -52,6 +52,8 @@ class Plan:
     task: str | None = None
     model: str | None = None
     entries: Sequence[NewEntry] = ()
+    settings: Settings | None = None
+    """In place of those that the files hold now."""
     pauses: bool = False
     """Whether its program stays open at a limit, for a person to raise it."""
     id: str = field(default_factory=lambda: secrets.token_hex(6))
@@ -124,7 +126,7 @@ def ending_for(error: BaseException | None) -> Ending:
 
 def open_now(plan: Plan, parent: LiveRun | None) -> LiveRun:
     """The blocking part of `open_run`."""
-    store, settings = surroundings(parent)
+    store, settings = (open_store(), plan.settings) if plan.settings else surroundings(parent)
     store.lease.reap(force=plan.key is not None)
     prune_if_due(store.database, settings)
     labels = (parent.labels if parent else {}) | check_labels(plan.labels)

@@ -3,14 +3,14 @@
 import json
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 
 from runcap._errors import Stopped, UsageError
 from runcap._money import Dollars, parse_usd, to_nanos, to_usd
-from runcap._settings import STORED, Per, checked_limit, load_settings
+from runcap._settings import STORED, Limit, Per, checked_limit, load_settings
 from runcap._status import EXEC_VARIABLE, Reason
 from runcap._text import check_labels, check_name
 from runcap.store import Account, Allowance, is_shared, live_runs, open_store, zone_of
@@ -118,9 +118,11 @@ def remaining(labels: Mapping[str, object]) -> Balance | None:
     return tightest_balance(_checked(labels))
 
 
-def tightest_balance(labels: Mapping[str, str], *, read_only: bool = False) -> Balance | None:
+def tightest_balance(
+    labels: Mapping[str, str], limits: Sequence[Limit] | None = None, *, read_only: bool = False
+) -> Balance | None:
     """`read_only` adds up the calls of a period that has no running totals yet, and does not start them."""
-    limits, store = load_settings().limits, open_store()
+    limits, store = load_settings().limits if limits is None else limits, open_store()
     concerning = store.limits.concerning(limits, labels, read_only=read_only)
     allowances = [one for one in concerning if one.nanos is not None]
     latches = store.limits.latches_on(allowances) if any(one.limit.latch for one in allowances) else []

@@ -24,6 +24,7 @@ from runcap.store._database import Database, unusable
 from runcap.store._forget import Erasure, erase, plan_erasure
 from runcap.store._jobs import DeadLetter, JobRow, JobState, Pause, dead_letters
 from runcap.store._journal import ToolHealth, WaitingRun, waiting_runs
+from runcap.store._keys import KEY_PREFIX, GatewayKey, matches_any
 from runcap.store._ledger import Charge, Health, LockedPosition, Position, Settled
 from runcap.store._periods import Period, period_of, zone_of
 from runcap.store._prune import month_start, prune, prune_if_due
@@ -64,6 +65,7 @@ __all__ = [
     "CALL_KINDS",
     "FEE",
     "HOUR",
+    "KEY_PREFIX",
     "LIMIT_COLUMNS",
     "POSTS_PER_HOUR",
     "SORTS",
@@ -86,6 +88,7 @@ __all__ = [
     "Erasure",
     "Filter",
     "FoundRun",
+    "GatewayKey",
     "Health",
     "JobRow",
     "JobState",
@@ -131,6 +134,7 @@ __all__ = [
     "latest_runs",
     "live_processes",
     "live_runs",
+    "matches_any",
     "month_start",
     "open_store",
     "period_of",

@@ -127,7 +127,7 @@ def _refuse_if_at_work(database: Database, account: Account) -> None:
 
 
 def _erase_accounts(database: Database, accounts: Collection[Account]) -> None:
-    """Their limits, credit and totals, and whatever quotes the name of one of their limits or breakers."""
+    """Their limits, credit, totals and gateway keys, and whatever quotes their limits' or breakers' names."""
     scopes = set()
     for account in accounts:
         names = [LimitName(per, *account) for per in get_args(Per)]
@@ -136,6 +136,7 @@ def _erase_accounts(database: Database, accounts: Collection[Account]) -> None:
             _erase_totals(tx, account)
             for table in ("tripwires", "latches"):
                 delete_rows(tx, table, "name", list(map(str, names)))
+            tx.run(f"DELETE FROM gateway_keys WHERE {_THEIRS}", _pair(account))
             tx.run(f"DELETE FROM breakers WHERE {_has_label('name')}", _pair(account))
     jobs = Jobs(database)
     for pause in jobs.pauses():

@@ -303,6 +303,12 @@ class Ledger:
                 )
                 tx.run(_HOLD_NOTHING, (theirs.id,))
 
+    def in_flight(self) -> tuple[int, int]:
+        """How many calls are held in the whole store, and their nanodollars."""
+        sql = "SELECT COUNT(*), SUM(held_nanos) FROM calls WHERE owner IS NOT NULL AND handed_over = 0"
+        [(count, nanos)] = self._database.rows(sql)
+        return count, int(nanos or 0)
+
     def holds_of(self, owner: str) -> list[str]:
         return [row[0] for row in self._database.rows("SELECT id FROM calls WHERE owner = ?", (owner,))]
 

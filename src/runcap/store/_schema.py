@@ -173,6 +173,12 @@ _SECOND: list[Step] = [
     ALTER TABLE runs ADD COLUMN raised_from TEXT
     """,
     "ALTER TABLE calls ADD COLUMN handed_over BIGINT NOT NULL DEFAULT 0",
+    """
+    CREATE TABLE gateway_keys (
+        hash TEXT PRIMARY KEY, name TEXT NOT NULL, labels TEXT NOT NULL, models TEXT NOT NULL,
+        created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, revoked DOUBLE PRECISION
+    ) {compact}
+    """,
 ]
 
 MIGRATIONS: tuple[Sequence[Step], ...] = ([_FIRST], _SECOND)

@@ -17,6 +17,7 @@ from runcap.store._breakers import Breakers
 from runcap.store._database import Database
 from runcap.store._jobs import Jobs
 from runcap.store._journal import Journal
+from runcap.store._keys import GatewayKeys
 from runcap.store._lease import Lease
 from runcap.store._ledger import Ledger
 from runcap.store._limits import Limits
@@ -42,6 +43,7 @@ class Store:
         self.journal = Journal(database)
         self.breakers = Breakers(database)
         self.jobs = Jobs(database)
+        self.keys = GatewayKeys(database)
         self._lease = Lease(database, self.ledger)
 
     @property

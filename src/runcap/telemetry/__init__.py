@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from runcap._money import dollars
@@ -15,6 +16,8 @@ log = logging.getLogger("runcap.calls")
 _MAX_ABANDONED = 10_000
 _abandoned: set[str] = set()
 """Calls that are settled a second time if their reader does reach the end."""
+call_watchers: list[Callable[[CallRow], None]] = []
+"""Each is given every call that this process settles, once."""
 
 
 def run_began(run: RunRow) -> None:
@@ -42,6 +45,8 @@ def call_settled(call: CallRow) -> None:
             log.debug("A call could not be logged.", exc_info=True)
     if not corrects:
         _trace("call_settled", call)
+        for watcher in call_watchers:
+            watcher(call)
 
 
 def _log(call: CallRow, corrects: bool) -> None:

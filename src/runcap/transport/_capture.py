@@ -225,7 +225,8 @@ async def capture(request: Caught[Response], guard: Guard | None) -> Metered[Res
     run, own_run = pin.run if pin else current_run(), None
     try:
         host = url.hostname or ""
-        endpoint = metered_endpoint(run, request.method, host, request.port, url.path, request.headers)
+        settings = run.settings if run else load_settings()
+        endpoint = metered_endpoint(settings, request.method, host, request.port, url.path, request.headers)
         if endpoint is None:
             return None
         if isinstance(run, LazyRun):

@@ -5,6 +5,7 @@ from runcap.wire._json import Json, as_dict, as_dicts, as_text, count_at, dump, 
 from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._meter import Meter
 from runcap.wire._models import DEFAULT_IMAGE_MODEL, is_openai, output_limits, searches_by_itself
+from runcap.wire._naming import models_named, names_a_model
 from runcap.wire._protocol import Protocol
 from runcap.wire._request import Conversation, Endpoint, Request
 from runcap.wire._routes import find_host, is_for_model, may_be_for_model, route
@@ -81,6 +82,8 @@ __all__ = [
     "is_for_model",
     "is_openai",
     "may_be_for_model",
+    "models_named",
+    "names_a_model",
     "original_arguments",
     "output_limits",
     "route",

@@ -86,6 +86,14 @@ _ENDINGS = {
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
 
 class Messages(Protocol):
     name = "anthropic-messages"
@@ -205,7 +213,7 @@ class Messages(Protocol):
     def error(self, message: str, code: str, status: int, is_stop: bool) -> Json:
         # Claude Code sends an "invalid" request again and again, each time with fewer options.
         kind = "billing_error" if is_stop else "invalid_request_error"
-        kind = "rate_limit_error" if status == 429 else "api_error" if status >= 500 else kind
+        kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else kind)
         return {"type": "error", "error": {"type": kind, "message": message, "details": {"error_code": code}}}
 
     def error_event(self, message: str, code: str, *, is_stop: bool = False) -> bytes:

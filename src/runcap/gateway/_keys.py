@@ -1,0 +1,54 @@
+"""`runcap gateway --keys`: who a request is from, and what she may ask of the company's account."""
+
+import re
+from collections.abc import Iterable
+
+from aiohttp import web
+
+from runcap._hosts import KEY_HEADERS
+from runcap._io import ASYNC
+from runcap.gateway._access import RequestRejected
+from runcap.runs import with_store
+from runcap.store import KEY_PREFIX, GatewayKey, open_store
+
+_LIST_OF_MODELS = re.compile(r"(/v1\w*)?/models(/[^/]+)?/?")
+
+
+async def key_of(request: web.BaseRequest) -> GatewayKey:
+    """The store is asked each time, so a revoked key is refused at once by every replica."""
+    given = [value.rpartition(" ")[2] for name in KEY_HEADERS for value in request.headers.getall(name, ())]
+    given += request.query.getall("key", ())
+    ours = next((key for key in given if key.startswith(KEY_PREFIX)), None)
+    if ours is None:
+        got = "another kind of key" if any(given) else "no key"
+        message = f"This gateway takes only its own keys, which start with {KEY_PREFIX}, and got {got}."
+        raise RequestRejected(401, "key", f"{message} Send yours as the client's API key.")
+
+    def look_up() -> tuple[GatewayKey | None, float]:
+        store = open_store()
+        key = store.keys.find(ours)
+        return key, store.database.now() if key and key.expires else 0
+
+    key, now = await with_store(ASYNC, None, look_up)
+    if key is None or (state := key.state(now)) != "active":
+        problem = f"Your key {key.name!r} is {state}" if key else "This key is not known here"
+        raise RequestRejected(401, "key", f"{problem}. Ask whoever runs the gateway for a new one.")
+    return key
+
+
+def check_models(key: GatewayKey, models: Iterable[str]) -> None:
+    for model in models:
+        if not key.allows(model):
+            message = f"Your key may not call {model!r:.100}. It may call: {', '.join(key.models)}."
+            raise RequestRejected(403, "model", message)
+
+
+def check_lists_models(method: str, path: str) -> None:
+    """For a request that is neither a model call nor a count. Files and conversations may be another's."""
+    if method != "GET" or not _LIST_OF_MODELS.fullmatch(path):
+        raise RequestRejected(
+            403,
+            "forbidden",
+            "The provider's account is shared, so this gateway passes only model calls, token counts and the"
+            " list of models.",
+        )
