@@ -127,6 +127,7 @@ def test_limits_tripwires_alerts_and_dead_letters_are_shown(each_store, provider
     configure('[[limits]]\nper = "day"\ncalls = 3\nlatch = true')
     provider.script = endless()
     result = agent_on(tools=[read]).run("Read everything")
+    agent_on().run("One call too many")
     job = JobRow(
         "1", "mine:agent", "agent", "job-7", "A lost job", "", "{}", ".", state="dead", reason="loop"
     )
@@ -256,7 +257,8 @@ def test_the_demo_serves_a_scripted_fortnight_and_leaves_nothing_behind(on_sqlit
 
     # The copied command finds the demo's store, its agent and its scripted model.
     run = re.search(r'"(/runs/\w+)"', get(f"{demo.url}/runs?q=translate&sort=oldest").text)[1]
-    resume = html.unescape(re.search(r'class="command"><code>(.*?)</code>', get(demo.url + run).text)[1])
+    resume = re.search(r'class="command"><code>(.*?)</code>', get(demo.url + run).text)[1]
+    resume = html.unescape(re.sub("</?span>", "", resume))
     assert "HTTP 529" in paste(resume, os.environ).stderr
 
     os.kill(demo.process.pid, signal.SIGINT)

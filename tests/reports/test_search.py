@@ -127,3 +127,17 @@ def test_bad_filters_name_the_fix(command, flags, said):
     printed = command("runs", *flags)
     assert (printed.code, printed.out) == (2, "")
     assert said in printed.err
+
+
+def test_a_clock_that_was_set_back_hides_no_run(clock, ask, command):
+    with runcap.cap() as run:
+        ask()
+    clock.advance(-60)
+    assert [one["matching_usd"] for one in command("runs", "--json").json] == [float(run.usd)]
+
+
+def test_a_fee_is_found_and_shown_by_its_name(command):
+    with runcap.cap() as run:
+        runcap.charge(0.005, "search")
+    assert [one["matching_usd"] for one in command("runs", "--json", "--model", "search").json] == [0.005]
+    assert "search: a fee\n" in command("show", run.id).out

@@ -51,7 +51,9 @@ def report(
     if as_json and as_csv:
         raise UsageError("Give --json or --csv, not both.")
     zone, store = zone_of(load_settings().timezone), current_store()
-    wanted = parse_filter(store.database.now(), zone, since=since, until=until, label=label)
+    now = store.database.now()
+    wanted = parse_filter(now, zone, since=since, until=until, label=label)
+    wanted = wanted if until else wanted._replace(until=now)  # a report says where its period ends
     found = build_report(store, wanted, zone, parse_groupings(by or ["day"]))
     for name in filter(None, map(label_of, found.by)):
         if found.groups and name not in found.label_names:
@@ -63,7 +65,7 @@ def report(
     advice = advise_runs(store, found)
     day_nanos = advise_day(found, advice)
     if as_json:
-        print_json(report_json(found, advice, day_nanos, store.database.now()))
+        print_json(report_json(found, advice, day_nanos, now))
         return
     since, until = (f"{found.period.local(time):%Y-%m-%d %H:%M}" for time in found.period[:2])
     filters = "".join(f", {name}={value}" for name, value in wanted.labels)

@@ -74,7 +74,7 @@ def runs(
     if limit is None and sys.stdout.isatty() and not as_json:
         limit = TERMINAL_RUNS
     rows = find_runs(store.database, wanted, sort, count=limit and limit + 1)
-    shown, is_filtered = islice(rows, limit), wanted != Filter(until=now)
+    shown, is_filtered = islice(rows, limit), wanted != Filter()
     if as_json:
         for run, nanos in shown:
             print_json(run_fields(run, now) | {"matching_usd": to_usd(nanos)})

@@ -26,7 +26,10 @@ def parse_filter(
     calls: str | None = None,
     prefix: str = "--",
 ) -> Filter:
-    """With no `since`, all time. `prefix` comes before an argument's name in an error."""
+    """`prefix` comes before an argument's name in an error.
+
+    Without `until` the period has no end, so that a clock that was set back hides nothing.
+    """
     period = parse_period("all" if since is None else since, until, now, zone, prefix)
     labels = [*parse_labels(label, f"{prefix}label").items()]
     labels += [(check_name(f"{prefix}without", name), "") for name in without or ()]
@@ -41,7 +44,7 @@ def parse_filter(
 
     return Filter(
         period.since,
-        period.until,
+        period.until if until else Filter().until,
         tuple(labels),
         model=text("model", model),
         calls="" if calls is None else one_of(f"{prefix}calls", calls, CALL_KINDS),

@@ -235,7 +235,9 @@ def _call_words(call: CallRow, *, nested: bool) -> Words:
     elif call.basis == Basis.REPORTED and call.input_tokens + call.output_tokens:
         cached = f" ({call.cache_read_tokens:,} cached)" if call.cache_read_tokens else ""
         details.append(f"{call.input_tokens:,} in{cached}, {call.output_tokens:,} out")
-    if call.seconds is not None:
+    if call.is_fee:
+        details.append("a fee")
+    elif call.seconds is not None:
         details.append(duration(call.seconds))
     if trouble := _TROUBLES.get(Outcome(call.outcome)):
         warnings.append(f"{trouble} (HTTP {call.status})" if (call.status or 0) >= 400 else trouble)

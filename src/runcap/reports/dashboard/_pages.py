@@ -25,6 +25,7 @@ from runcap.reports.dashboard._view import PAGE_ROWS, BadAddress, View
 from runcap.store import (
     AlertRow,
     DeadLetter,
+    Filter,
     RunRow,
     Spend,
     Store,
@@ -83,7 +84,7 @@ class Pages:
         """The sums may come from the cache. Whatever is urgent is read afresh."""
         store, _, view, standing = visit = _visit(request)
         database = store.database
-        running = view.wanted._replace(since=0, until=view.now, statuses=(Status.RUNNING,))
+        running = view.wanted._replace(since=0, until=Filter().until, statuses=(Status.RUNNING,))
         shows_live = Status.RUNNING in (view.wanted.statuses or running.statuses)
         dead = _dead_letters(visit)
         return self._render(

@@ -120,7 +120,7 @@ def _days(store: Store, view: View, report: Report) -> dict[str, Any]:
     earlier = [groups.total() for time, groups in report.series.items() if time < midnight]
     is_today = view.since == "today"
     return {
-        "today_nanos": spent(midnight, view.now),
+        "today_nanos": spent(*view.period.span("day", view.now)),
         "yesterday_nanos": spent(*view.period.span("day", midnight - 1)) if is_today else None,
         "usual_nanos": sum(earlier) // len(earlier) if earlier and view.unit == "day" else 0,
     }

@@ -147,8 +147,7 @@ class View:
 
     def within(self, starts: float, ends: float) -> dict[str, Change]:
         """The changes that narrow this view to the part of its period that lies between two times."""
-        until = min(ends, self.period.until) if self.get("until") else ends
-        return self.between(max(starts, self.period.since), until)
+        return self.between(max(starts, self.period.since), min(ends, self.period.until))
 
     def between(self, starts: float, ends: float) -> dict[str, Change]:
         """A period as parameters: dates for whole days, and otherwise times with their offset."""
