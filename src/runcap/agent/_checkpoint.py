@@ -36,7 +36,7 @@ from runcap.agent._models import Model
 from runcap.agent._result import PendingCall, Result, ToolResult
 from runcap.agent.history import WRITERS, ToolAnswer, Writer, carry_over
 from runcap.runs import stop_of
-from runcap.store import Approval, Ending, NewEntry, RunRow, Store, ToolRow, ToolState
+from runcap.store import Approval, NewEntry, RunEnd, RunRow, Store, ToolRow, ToolState
 from runcap.tools import UNFINISHED, extract
 from runcap.wire import Reply, ToolCall
 
@@ -219,7 +219,7 @@ class Checkpoint:
             return ToolAnswer(call, UNFINISHED, True)
         return ToolAnswer(call, extract(row.result, max_chars), ToolState(row.state).is_error)
 
-    def result(self, run: RunRow, ending: Ending, max_chars: int) -> Result:
+    def result(self, run: RunRow, ending: RunEnd, max_chars: int) -> Result:
         executed = [row for _, row in sorted(self.rows.items()) if row.executions]
         counts: Counter[str] = Counter()
         for row in executed:
@@ -256,7 +256,7 @@ class Checkpoint:
 
 def stored_result(store: Store, run: RunRow, max_chars: int) -> Result:
     """The result of a run that has ended."""
-    ending = Ending(Status(run.status), Reason(run.reason or ""), run.scope, run.message or "")
+    ending = RunEnd(Status(run.status), Reason(run.reason or ""), run.scope, run.message or "")
     return Checkpoint.load(store, run.id).result(run, ending, max_chars)
 
 

@@ -6,17 +6,17 @@ from runcap._errors import AlreadyRunning, UsageError
 from runcap._status import Reason, Status
 from runcap.agent._checkpoint import Checkpoint
 from runcap.agent._result import PendingCall
-from runcap.store import Approval, Ending, Store
+from runcap.store import Approval, RunEnd, Store
 
 
-def waiting_for(run: str, calls: Sequence[PendingCall]) -> Ending:
+def waiting_for(run: str, calls: Sequence[PendingCall]) -> RunEnd:
     """How a run ends that waits for these calls. The message goes into lists, so it has no arguments."""
     names = ", ".join(f"{call.tool} ({call.call_id})" for call in calls)
     message = (
         f"It waits for approval of {names}. To see the arguments: runcap show {run}. Then: runcap approve"
         f" {run} {calls[0].call_id}, or runcap deny {run} {calls[0].call_id}"
     )
-    return Ending(Status.WAITING, Reason.APPROVAL, None, message)
+    return RunEnd(Status.WAITING, Reason.APPROVAL, None, message)
 
 
 def undecided_calls(store: Store, run_id: str) -> list[PendingCall]:

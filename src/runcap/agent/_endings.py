@@ -2,13 +2,13 @@
 
 from runcap._errors import Stopped
 from runcap._status import Reason, Status
-from runcap.store import Ending
+from runcap.store import RunEnd
 
 
 class Ended(Exception):
     """The run is over, unless a subclass says what may still help."""
 
-    def __init__(self, ending: Ending, stop: Stopped | None = None) -> None:
+    def __init__(self, ending: RunEnd, stop: Stopped | None = None) -> None:
         """`stop` is put in the ledger if the run does end this way."""
         super().__init__(ending.message)
         self.ending, self.stop = ending, stop
@@ -22,5 +22,5 @@ class WindowFull(Ended):
     """The conversation does not fit the model's context window."""
 
 
-def failure(reason: Reason, message: str) -> Ending:
-    return Ending(Status.FAILED, reason, None, message)
+def failure(reason: Reason, message: str) -> RunEnd:
+    return RunEnd(Status.FAILED, reason, None, message)

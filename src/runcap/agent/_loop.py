@@ -37,7 +37,7 @@ from runcap.agent._spec import Spec
 from runcap.gate import CLOSABLE, charge_fee, looping
 from runcap.loops import is_miss
 from runcap.runs import LiveRun, ending_for, set_current_run
-from runcap.store import Ending, ToolRow, ToolState
+from runcap.store import RunEnd, ToolRow, ToolState
 from runcap.tools import Order, Runner, Site
 
 _ABANDONED = "The tool call that started it was given up, so nobody would read its answer."
@@ -73,7 +73,7 @@ class Loop:
         )
         self._runner = Runner(spec.tools, site, state.rows.values())
         self._closing_seconds = min((run.seconds_left() or 0) * CLOSING_TIME_SHARE, CLOSING_SECONDS)
-        self.ending = Ending(Status.COMPLETED, Reason.DONE)
+        self.ending = RunEnd(Status.COMPLETED, Reason.DONE)
 
     async def events(self) -> Events:
         """Work until the run ends. Then `ending` says how."""
@@ -91,7 +91,7 @@ class Loop:
                 await self._recorder.do(self._run.stop, stop)
             if may_close and self._state.is_correcting_output:  # that call had the closing call's room
                 message = f"{self._state.rejection} There was no room for another try. {stop.message}"
-                self.ending, may_close = Ending(Status.REJECTED, Reason.CHECK, None, message), False
+                self.ending, may_close = RunEnd(Status.REJECTED, Reason.CHECK, None, message), False
         else:
             await self._accept()
             return
@@ -117,7 +117,7 @@ class Loop:
                 yield self._recorder.event("discard", state.step, text=why)
             if is_abandoned():
                 await self._check()  # an ancestor's stop says more
-                raise Ended(Ending(Status.STOPPED, Reason.CANCELLED, "run", _ABANDONED, interrupted=True))
+                raise Ended(RunEnd(Status.STOPPED, Reason.CANCELLED, "run", _ABANDONED, interrupted=True))
             self._working_seconds()
             if entry := _window.ahead_of_time(state, self._max_chars):
                 await self._recorder.note("shorten", **entry)
@@ -225,7 +225,7 @@ class Loop:
                 raise stop
             if why := await objection(self._spec, self._io, self._run, self.result()):
                 await self._recorder.note("rejected", why=why)
-                self.ending = Ending(Status.REJECTED, Reason.CHECK, None, why)
+                self.ending = RunEnd(Status.REJECTED, Reason.CHECK, None, why)
                 return
         except Stopped as stop:
             self.ending = ending_for(stop)

@@ -20,7 +20,7 @@ from runcap.gateway._wiring import LOOPBACK, Routes, Wiring, enclosing
 from runcap.gateway.agents import claude_variables, output_tokens_for
 from runcap.loops import Policy
 from runcap.runs import LiveRun, Plan, ending_for, open_run, surroundings
-from runcap.store import CallRow, Ending, RunRow
+from runcap.store import CallRow, RunEnd, RunRow
 
 if TYPE_CHECKING:
     from runcap.gateway._child import Child
@@ -227,8 +227,8 @@ def _conclude(run: LiveRun, summary: Summary, began: float) -> None:
     if summary.stop or summary.failure or summary.code == 0:
         run.end(ending_for(summary.stop or summary.failure))
     elif (code := summary.code or 0) < 0:
-        run.end(Ending(Status.STOPPED, Reason.CANCELLED, "run", f"Signal {-code} ended the command."))
+        run.end(RunEnd(Status.STOPPED, Reason.CANCELLED, "run", f"Signal {-code} ended the command."))
     else:
-        run.end(Ending(Status.FAILED, Reason.ERROR, None, f"The command exited with {code}."))
+        run.end(RunEnd(Status.FAILED, Reason.ERROR, None, f"The command exited with {code}."))
     summary.run = run.row
     summary.calls = [call for call in run.store.ledger.calls(run.id) if call.time >= began]

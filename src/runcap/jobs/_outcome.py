@@ -8,7 +8,7 @@ from runcap._money import dollars
 from runcap._settings import Settings
 from runcap._status import Reason, Status
 from runcap.jobs import _pauses
-from runcap.store import Ending, JobRow, JobState, LimitName, RunRow, Store
+from runcap.store import JobRow, JobState, LimitName, RunEnd, RunRow, Store
 
 MAX_CRASHES = 3
 """In a row, with no step between them."""
@@ -82,7 +82,7 @@ class JobOutcome:
         if report.kind == Kind.UNFIT:
             return self._set_back(report)
         if report.kind == Kind.OVERDUE and run and run.reason == Reason.CRASHED:
-            ending = Ending(Status.STOPPED, Reason.SECONDS, "run", report.message)
+            ending = RunEnd(Status.STOPPED, Reason.SECONDS, "run", report.message)
             run = store.runs.end(run.id, run.epoch, ending, run.limit_seconds or 0)
         if run and not run.owner and job.retry_epoch != run.epoch:
             if _is_held_up(run):

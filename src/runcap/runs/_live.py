@@ -11,7 +11,7 @@ from runcap._errors import Stopped
 from runcap._settings import Limit, Settings
 from runcap._status import RAISABLE, Reason
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
-from runcap.store import Ending, Opened, RunRow, Store, check_epoch, tenant_of
+from runcap.store import Opened, RunEnd, RunRow, Store, check_epoch, tenant_of
 
 if TYPE_CHECKING:
     from runcap.loops import Policy
@@ -133,7 +133,7 @@ class LiveRun:
         alerts.run_stopped(self.store, self.settings, self.row._replace(labels=self.labels_json), stop)
         return stop
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: RunEnd) -> None:
         active_seconds = time.monotonic() - self._began
 
         def write() -> None:

@@ -21,9 +21,9 @@ from runcap.runs import _threads
 from runcap.runs._live import LiveRun
 from runcap.store import (
     BUDGET_COLUMNS,
-    Ending,
     Nesting,
     NewEntry,
+    RunEnd,
     RunRow,
     Store,
     open_store,
@@ -113,15 +113,15 @@ async def resume_run(io: IO, row: RunRow, limits: Mapping[str, Any], parent: Liv
     return await _taking(io, parent, lambda: _resume(row, limits, parent))
 
 
-def ending_for(error: BaseException | None) -> Ending:
+def ending_for(error: BaseException | None) -> RunEnd:
     """How a run ends that was left by this exception. Its text may hold secrets, so only its type is kept."""
     if error is None:
-        return Ending(Status.COMPLETED, Reason.DONE)
+        return RunEnd(Status.COMPLETED, Reason.DONE)
     if isinstance(error, Stopped):
-        return Ending(Status.STOPPED, error.reason, error.scope, error.message, error.reason == Reason.STORE)
+        return RunEnd(Status.STOPPED, error.reason, error.scope, error.message, error.reason == Reason.STORE)
     if isinstance(error, Exception):
-        return Ending(Status.FAILED, Reason.ERROR, None, f"It ended with {type(error).__name__}.", True)
-    return Ending(Status.STOPPED, Reason.CANCELLED, "run", "It was interrupted.", True)
+        return RunEnd(Status.FAILED, Reason.ERROR, None, f"It ended with {type(error).__name__}.", True)
+    return RunEnd(Status.STOPPED, Reason.CANCELLED, "run", "It was interrupted.", True)
 
 
 def open_now(plan: Plan, parent: LiveRun | None) -> LiveRun:

@@ -42,7 +42,7 @@ from runcap.store._queries import (
     spend_slices,
 )
 from runcap.store._rows import FEE, Approval, CallRow, Entry, NewEntry, RunRow, ToolRow, ToolState
-from runcap.store._runs import BUDGET_COLUMNS, LIMIT_COLUMNS, Ending, Nesting, Opened, check_epoch
+from runcap.store._runs import BUDGET_COLUMNS, LIMIT_COLUMNS, Nesting, Opened, RunEnd, check_epoch
 from runcap.store._search import (
     CALL_KINDS,
     SORTS,
@@ -83,7 +83,6 @@ __all__ = [
     "Database",
     "DeadLetter",
     "Delivery",
-    "Ending",
     "Entry",
     "Erasure",
     "Filter",
@@ -103,6 +102,7 @@ __all__ = [
     "Position",
     "RunBrief",
     "RunCost",
+    "RunEnd",
     "RunRow",
     "Settled",
     "Slice",

@@ -30,7 +30,9 @@ _NOBODY: Mapping[str, str] = MappingProxyType({})
 _INSERT = insert(RunRow, "runs")
 
 
-class Ending(NamedTuple):
+class RunEnd(NamedTuple):
+    """How a run ended."""
+
     status: Status
     reason: Reason
     scope: str | None = None
@@ -158,7 +160,7 @@ class Runs:
             return Opened(_take(tx, run, owner, limits), ancestors, tx.now, is_new=False, is_ours=True)
 
     @retried
-    def end(self, run_id: str, epoch: int, ending: Ending, active_seconds: float) -> RunRow:
+    def end(self, run_id: str, epoch: int, ending: RunEnd, active_seconds: float) -> RunRow:
         """Record how it ended, unless another process has taken it over."""
         with self._database.transaction() as tx:
             [run] = lock_runs(tx, [run_id])
@@ -166,7 +168,7 @@ class Runs:
                 return run
             if run.kind != "agent" and run.stop_reason:
                 # The code inside may have swallowed the refusal.
-                ending = Ending(
+                ending = RunEnd(
                     Status.STOPPED, Reason(run.stop_reason), run.stop_scope, run.stop_message or ""
                 )
             elif run.kind == "agent" and ending.status != Status.COMPLETED:
