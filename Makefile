@@ -34,7 +34,7 @@ frameworks: dev
 oldest: dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --editable . --requirement .ci/oldest.txt \
-		boto3 hypothesis pytest pytest-timeout pytest-xdist websockets
+		boto3 google-genai hypothesis pytest pytest-timeout pytest-xdist starlette websockets
 	.venv-oldest/bin/python -m pytest -n auto tests/guard -k "not postgres" $(ARGS)
 
 dev: $(VENV)/.installed-dev

@@ -9,7 +9,7 @@
 #     "opentelemetry-instrumentation-threading==0.66b1",
 #     "opentelemetry-sdk",
 #     "requests",
-#     "sentry-sdk",
+#     "sentry-sdk==3.1.0",
 # ]
 # ///
 """Checks runcap beside OpenTelemetry and Sentry. The argument says which patches first: runcap or tracers."""
@@ -46,7 +46,12 @@ INSTRUMENTORS = [
     RequestsInstrumentor(),
     ThreadingInstrumentor(),
 ]
-spans, transactions = InMemorySpanExporter(), []
+spans, sent_to_sentry = InMemorySpanExporter(), []
+
+
+class KeptHere(sentry_sdk.Transport):
+    def capture_envelope(self, envelope):
+        sent_to_sentry.append(envelope.serialize())
 
 
 def start_tracers():
@@ -55,13 +60,7 @@ def start_tracers():
     trace.set_tracer_provider(provider)
     for instrumentor in INSTRUMENTORS:
         instrumentor.instrument()
-    # Each transaction is kept here and dropped, so nothing is sent.
-    sentry_sdk.init(
-        "http://key@127.0.0.1:9/1",
-        traces_sample_rate=1,
-        before_send_transaction=lambda event, hint: transactions.append(event),
-        send_client_reports=False,
-    )
+    sentry_sdk.init("http://key@127.0.0.1:9/1", traces_sample_rate=1, transport=KeptHere)
 
 
 async def async_calls():
@@ -84,11 +83,13 @@ def five_calls():
 
 for start in (runcap.install, start_tracers) if sys.argv[1] == "runcap" else (start_tracers, runcap.install):
     start()
-with runcap.cap(usd=1) as run, sentry_sdk.start_transaction(name="work"):
+with runcap.cap(usd=1) as run, sentry_sdk.traces.start_span(name="work"):
     five_calls()
 theirs = [span for span in spans.get_finished_spans() if span.instrumentation_scope.name != "runcap"]
 assert (run.steps, len(theirs)) == (5, 5), (run.steps, theirs)
-assert sum(span["op"] == "http.client" for span in transactions[0]["spans"]) >= 4, transactions
+sentry_sdk.flush()
+# Sentry reports four of the five calls without runcap too.
+assert b"".join(sent_to_sentry).count(b'"sentry.op"') >= 4, sent_to_sentry
 
 for instrumentor in INSTRUMENTORS:
     instrumentor.uninstrument()
@@ -96,4 +97,5 @@ spans.clear()
 with runcap.cap(usd=1) as run:
     five_calls()
 assert run.steps == 5
-assert all(span.instrumentation_scope.name == "runcap" for span in spans.get_finished_spans())
+# This instrumentation patches the very methods that runcap does, and must have been the one to go.
+assert not any("httpx" in span.instrumentation_scope.name for span in spans.get_finished_spans())

@@ -10,5 +10,5 @@ import runcap
 
 runcap.install(usd=1)
 
-model = LiteLLMModel("openai/gpt-6.1-sol")
+model = LiteLLMModel("openai/gpt-6.1-sol", drop_params=True)
 print(ToolCallingAgent([tool(read_page)], model, max_steps=10_000, verbosity_level=0).run(TASK))

@@ -35,7 +35,10 @@ def test_big_prompt(fake, api, is_async):
     [call] = run.calls
     assert (len(fake.counts), fake.requests[0].output_cap, call.bounded) == (1, 1024, True)
     assert fake.bill == call.usd <= call.held_usd < Decimal("0.09")
-    assert fake.counts[0].headers["authorization"] == fake.requests[0].headers["authorization"]
+    [key] = {
+        one.headers.get("authorization") or one.headers["x-api-key"] for one in fake.counts + fake.requests
+    }
+    assert "fake-key" in key
 
 
 @each_counting_api

@@ -242,16 +242,21 @@ def test_strict_server(fake):
     assert run.usd >= fake.bill > 0
 
 
+AWS = {"aws_region": "us-east-1", "aws_access_key": "fake-key", "aws_secret_key": "fake-key"}
 SIGNING = {
-    "AnthropicAWS": lambda kind: kind(aws_region="us-east-1", workspace_id="w"),
+    "AnthropicAWS": lambda kind: kind(**AWS, workspace_id="w"),
     "AnthropicBedrockMantle": lambda kind: kind(aws_region="us-east-1"),
     "BedrockOpenAI": lambda kind: kind(aws_region="us-east-1"),
 }
 
 
 @pytest.mark.parametrize("prefix", ["", "Async"])
-@pytest.mark.parametrize("name", SIGNING)
-def test_broken_signature(fake, name, prefix):
+@pytest.mark.parametrize(
+    "name", [name for name in SIGNING if hasattr(anthropic, name) or hasattr(openai, name)]
+)
+def test_broken_signature(fake, name, prefix, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")  # A copy of the oldest SDK's client would use it, and not sign.
+
     async def main():
         sdk, api = (openai, "openai-responses") if "OpenAI" in name else (anthropic, "anthropic-messages")
         client = runcap.guard(SIGNING[name](getattr(sdk, prefix + name))).with_options(max_retries=0)
@@ -264,14 +269,16 @@ def test_broken_signature(fake, name, prefix):
     assert (request.status, request.output_cap < 20_000, run.usd) == (200, True, fake.bill)
 
 
-def test_a_signed_request_that_cannot_be_signed_again_goes_unchanged_or_not_at_all(fake):
-    client = anthropic.AnthropicAWS(
-        aws_region="us-east-1", workspace_id="w", http_client=bare(SDK_HTTP.Client)
-    )
+def test_a_request_is_signed_again_even_if_only_its_http_client_is_guarded(fake):
+    client = anthropic.AnthropicAWS(**AWS, workspace_id="w", http_client=bare(SDK_HTTP.Client))
     with runcap.cap(usd="0.10"):
-        create(client)
-        assert "signed" in refusal(create, client, cap=20_000).message
-    assert [request.status for request in fake.requests] == [200]
+        create(client, cap=20_000)
+    [request] = fake.requests
+    assert (request.headers["authorization"][:4], request.status, request.output_cap < 7000) == (
+        "AWS4",
+        200,
+        True,
+    )
 
 
 def test_a_crowd_that_meets_a_strict_server_is_no_wall(configure):

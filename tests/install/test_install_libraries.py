@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -197,6 +198,19 @@ def test_retries_inside_urllib3_are_each_held(fake):
         session.post(url, json=body())
     assert [call.outcome for call in run.calls] == ["error", "cut", "ok", "error", "error", "error"]
     assert len(fake.requests) == 6
+
+
+@each_library
+def test_metered_calls_share_a_connection(fake, name, monkeypatch):
+    async def work(library):
+        for stream in (False, True, False):
+            await library.post(f"{fake.url}/v1/messages", body(stream=stream))
+
+    opened, connect = [], socket.socket.connect
+    monkeypatch.setattr(socket.socket, "connect", lambda *given: opened.append(given) or connect(*given))
+    runcap.install(usd=1)
+    using(name, work)
+    assert len(opened) == 1
 
 
 class Echo(BaseHTTPRequestHandler):

@@ -169,7 +169,7 @@ def run_program(tmp_path, code, method):
 def test_worker_processes_are_bound_by_the_run_that_submitted_the_work(fake, tmp_path, method):
     """The main module installs, and a spawned worker imports it again."""
     code = """
-        process = runcap.install(usd=1)
+        process = runcap.install(usd=1, labels={"pid": os.getpid()})
         if __name__ == "__main__":
             with runcap.cap(usd=1) as first:
                 executor, pool = ProcessPoolExecutor(1, context), context.Pool(1)
@@ -226,9 +226,22 @@ def test_it_loads_no_library_and_sees_those_imported_later(fake):
         import os, sys, runcap
         run = runcap.install(usd=0)
         print(run.id, *{"aiohttp", "anthropic", "botocore", "httpx", "openai", "requests"} & set(sys.modules))
-        import requests
+        import asyncio, aiohttp, boto3, httpx, requests
         body = {"model": "model", "max_tokens": 300, "messages": [{"role": "user", "content": "Hello"}]}
-        requests.post(os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", json=body)
+        url = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages"
+        async def with_aiohttp():
+            async with aiohttp.ClientSession() as session:
+                await session.post(url, json=body)
+        for send in (
+            lambda: asyncio.run(with_aiohttp()),
+            lambda: httpx.post(url, json=body, verify=False),
+            lambda: boto3.client("bedrock-runtime").converse(modelId="model", messages=[]),
+        ):
+            try:
+                send()
+            except runcap.Stopped:
+                pass
+        requests.post(url, json=body)
     """
     out, errors = python(code, stderr=subprocess.PIPE).communicate()
     [run] = json_lines(cli("runs", "--json").stdout)

@@ -139,11 +139,12 @@ def _middleware(guard: Guard | None, decompresses: bool, request: aiohttp.Client
 
 
 def _request(
-    original: Callable[..., Any], session: Any, guard: Guard | None, *arguments: Any, **options: Any
+    guard: Guard | None, original: Callable[..., Any], session: Any, /, *arguments: Any, **options: Any
 ) -> Any:
-    theirs, decompresses = options.get("middlewares"), options.get("auto_decompress")
-    ours = partial(_middleware, guard, session._auto_decompress if decompresses is None else decompresses)
-    options["middlewares"] = (*((session._middlewares if theirs is None else theirs) or ()), ours)
+    if guard or installation():
+        theirs, decompresses = options.get("middlewares"), options.get("auto_decompress")
+        ours = partial(_middleware, guard, session._auto_decompress if decompresses is None else decompresses)
+        options["middlewares"] = (*((session._middlewares if theirs is None else theirs) or ()), ours)
     return original(session, *arguments, **options)
 
 
@@ -159,14 +160,8 @@ async def _close(original: Callable[..., Any], session: Any) -> None:
 
 def patch_session() -> None:
     """For `install`."""
-    patch(aiohttp.ClientSession, "_request", _request_if_installed)
+    patch(aiohttp.ClientSession, "_request", partial(_request, None))
     patch(aiohttp.ClientSession, "close", _close)
-
-
-def _request_if_installed(original: Callable[..., Any], session: Any, *arguments: Any, **options: Any) -> Any:
-    if installation() is None:
-        return original(session, *arguments, **options)
-    return _request(original, session, None, *arguments, **options)
 
 
 class _PinnedSession(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
@@ -183,7 +178,7 @@ class _PinnedSession(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ig
 
     def _request(self, *arguments: Any, **options: Any) -> Any:
         session = self.__wrapped__
-        return _request(type(session)._request, session, self._self_guard, *arguments, **options)
+        return _request(self._self_guard, type(session)._request, session, *arguments, **options)
 
     async def __aenter__(self) -> Any:
         return self
@@ -200,6 +195,6 @@ def guarded(session: Any, guard: Guard) -> Any:
     if guard.pin:
         return _PinnedSession(session, guard)
     if not isinstance(session, _PinnedSession):
-        vars(session)["_request"] = partial(_request, type(session)._request, session, guard)
+        vars(session)["_request"] = partial(_request, guard, type(session)._request, session)
         vars(session)["close"] = partial(_close, type(session).close, session)
     return session

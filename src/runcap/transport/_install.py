@@ -64,13 +64,20 @@ def install(
     arguments = (budget, key, check_labels(labels), check_policy(loops), watch)
     with _lock:
         installed = installation() or Installation()
-        if arguments not in (_NO_ARGUMENTS, installed.arguments):
+        is_inherited = installed.run and _is_importing_main_again()
+        if arguments not in (_NO_ARGUMENTS, installed.arguments) and not is_inherited:
             installed = Installation(_open(plan, loops, installed), arguments)
         if installation() is None:
             _restore_addresses()
         activate(installed)
         host_settings(max_age_seconds=0)
     return run_of(installed.run) if installed.run else None
+
+
+def _is_importing_main_again() -> bool:
+    """A spawned worker repeats its parent's call, perhaps with a key or a label that differs each time."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", False))
 
 
 def _open(plan: Plan, loops: Policy, installed: Installation) -> LiveRun:
@@ -158,7 +165,8 @@ def _patch_botocore(module: ModuleType) -> None:
 
 
 def _patch_websockets(module: ModuleType) -> None:
-    patch(module.ClientProtocol, "connect", _begin_handshake)
+    if hasattr(module, "ClientProtocol"):  # It came with version 11.
+        patch(module.ClientProtocol, "connect", _begin_handshake)
 
 
 def _begin_handshake(original: Callable[..., Any], protocol: Any) -> Any:

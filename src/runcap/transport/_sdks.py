@@ -33,7 +33,8 @@ def let_stops_through() -> None:
 
 
 def _patch_clients(module: ModuleType) -> None:
-    if "httpx" in vars(module):  # The versions that moved to httpx2 let other errors pass.
+    """The versions that have moved to httpx2 need no patch, and the very oldest retry in another way."""
+    if "httpx" in vars(module) and hasattr(module.SyncAPIClient, "_sleep_for_retry"):
         for client, request in ((module.SyncAPIClient, _request), (module.AsyncAPIClient, _async_request)):
             patch(client, "request", request)
             patch(client, "_sleep_for_retry", _sleep_for_retry)

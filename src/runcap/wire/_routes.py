@@ -46,10 +46,9 @@ _RESOURCE = re.compile(
     r".*:([a-zA-Z]+)$|.*/(?:v\d\w*|locations/[^/]+)/([a-zA-Z_-]+)(?:/|$)|.*/([a-zA-Z_-]+)(?:/|$)"
 )
 """A path's verb, or else the part after its version or location, or else the last part that is no id."""
-_ANY_PROTOCOL = re.compile(
-    re.sub(r"\?P<\w+>", "?:", "|".join(one.paths.pattern for one in PROTOCOLS.values()))
-)
-"""Under `install` every request of the process is tested, and one search is quicker than many."""
+_ALL_PATHS = re.sub(r"\?P<\w+>", "?:", "|".join(one.paths.pattern for one in PROTOCOLS.values()))
+_ANY_PROTOCOL = re.compile(f"(?=/)(?:{_ALL_PATHS})")
+"""Under `install` every request of the process is tested, so this is one search, tried only at each slash."""
 _SIGNATURE = re.compile(r"AWS4-\S+ Credential=([^/]*)")
 
 
