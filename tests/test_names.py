@@ -11,25 +11,31 @@ from runcap.wire import PROTOCOLS
 SOURCE = Path(runcap.__file__).parent
 HOMES = ("wire/protocols/", "wire/__init__.py", "wire/_models.py", "_hosts.py", "pricing/_table.py")
 EXEMPT = {
-    "the default models, and the examples": ("cli/_run.py", "demo/"),
+    "the default models, and the examples": (
+        "cli/_run.py",
+        "demo/_fleet.py",
+        "demo/_outage.py",
+        "demo/_shop.py",
+    ),
     "the coding agents' wiring and logs": (
         "cli/_gateway.py",
-        "cli/_replay.py",
         "gateway/agents/",
         "gateway/_clients.py",
         "gateway/_exec.py",
-        "gateway/_named.py",
+        "gateway/_hidden_keys.py",
         "gateway/_standing.py",
         "gateway/_upstreams.py",
-        "gateway/_waiting.py",
         "gateway/_wiring.py",
         "replay/_agent_logs.py",
-        "replay/_files.py",
     ),
-    "lists of what secrets look like": ("gateway/_hidden_keys.py", "tools/_secrets.py"),
-    "the address of Teams, which is on Azure": ("alerts/_webhook.py",),
     "the fake provider": ("testing/",),
-    "the agent's writers of histories": ("agent/history/",),
+    "the agent's writers of histories": (
+        "agent/history/_chat.py",
+        "agent/history/_choice.py",
+        "agent/history/_messages.py",
+        "agent/history/_responses.py",
+        "agent/history/_sdks.py",
+    ),
     "modules that hook or preload an SDK": (
         "jobs/_process.py",
         "transport/_guard.py",
@@ -43,6 +49,8 @@ NAMES = re.compile(
     rf"(?i:(?<![a-z])({'|'.join(WORDS)})(?![a-z]))|chat/completions|/v1/(messages|responses)"
     r"|^(MESSAGES|CHAT|RESPONSES)$"
 )
+NAMESAKES = re.compile(r"(?i)claude[ -]code|logic\\\.azure|xai-|xai(?=[|)])")
+"""A coding agent, the address of Teams and the start of an API key."""
 
 
 def names_in(source):
@@ -52,14 +60,15 @@ def names_in(source):
     values = (value for node in nodes if id(node) not in docstrings for _, value in ast.iter_fields(node))
     # A capital starts a new word in a class's name.
     texts = (re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", value) for value in values if isinstance(value, str))
-    return {found[0] for text in texts for found in NAMES.finditer(text)}
+    return {found[0] for text in texts for found in NAMES.finditer(NAMESAKES.sub("", text))}
 
 
 def test_no_other_module_names_a_protocol_a_host_or_a_model():
     paths = {path.relative_to(SOURCE).as_posix(): path for path in SOURCE.rglob("*.py")}
-    named = {name: names_in(path.read_text()) for name, path in paths.items() if not name.startswith(ALLOWED)}
-    assert {name: found for name, found in named.items() if found} == {}
-    assert [allowed for allowed in ALLOWED if not (SOURCE / allowed).exists()] == []
+    named = {name: found for name, path in paths.items() if (found := names_in(path.read_text()))}
+    assert {name: found for name, found in named.items() if not name.startswith(ALLOWED)} == {}
+    needless = [allowed for allowed in ALLOWED if not any(name.startswith(allowed) for name in named)]
+    assert needless == []
 
 
 def test_the_check_sees_names_in_code_and_not_in_prose():

@@ -14,7 +14,7 @@ from runcap._errors import Stopped
 from runcap._io import ASYNC
 from runcap._status import Reason
 from runcap.runs import LiveRun
-from runcap.wire import MESSAGES, Protocol, as_dict
+from runcap.wire import Protocol, as_dict
 
 EVENT_STREAM = "text/event-stream"
 _BEAT_SECONDS = 0.5
@@ -28,8 +28,8 @@ def expected_type(request: web.BaseRequest, body: bytes) -> str:
 
 def heartbeat(request: web.BaseRequest, protocol: Protocol, content_type: str) -> bytes:
     """Any client skips an empty line. The coding agents time their streams by events, so they get one."""
-    if content_type == EVENT_STREAM and protocol is MESSAGES:
-        return b'event: ping\ndata: {"type": "ping"}\n\n'
+    if content_type == EVENT_STREAM and protocol.ping_event:
+        return protocol.ping_event
     if content_type == EVENT_STREAM and request.headers.get("originator", "").startswith("codex"):
         return b'event: keepalive\ndata: {"type": "keepalive"}\n\n'  # OpenAI's SDK would fail on it.
     return b"\n"

@@ -104,6 +104,8 @@ class Protocol(ABC):
     """Fields that put nothing in the prompt."""
     additive_fields: ClassVar[frozenset[str]] = frozenset()
     """Fields that add to the prompt and leave the rest of it as it was."""
+    uncounted_fields: ClassVar[frozenset[str]] = frozenset()
+    """Fields that add to the prompt, and that the counting endpoint does not take."""
     caches_unasked: ClassVar[bool] = False
     """Whether a request that asks for no caching can be billed for cache writes."""
     surcharges_writes: ClassVar[bool] = False
@@ -111,6 +113,8 @@ class Protocol(ABC):
     uses_account_tier: ClassVar[bool] = True
     """Whether a request that names no tier gets the one that is set for the account."""
     reports_searches: ClassVar[bool] = True
+    ping_event: ClassVar[bytes] = b""
+    """An event that keeps a stream alive and that every client skips, if it has one."""
 
     # Requests
 

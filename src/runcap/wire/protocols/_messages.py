@@ -109,6 +109,7 @@ class Messages(Protocol):
     additive_fields = names("system tools output_config")
     surcharges_writes = True
     uses_account_tier = False
+    ping_event = b'event: ping\ndata: {"type": "ping"}\n\n'
 
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
