@@ -110,3 +110,14 @@ def test_a_keyed_cap_is_entered_again_with_a_new_instruction_or_with_loops_off(p
     assert passes(LOOP[0]) == [False]
     assert passes(REDIRECTED, LOOP[-1]) == [True, False]
     assert passes(LOOP[-1], loops="off") == [True]
+
+
+def test_a_new_instruction_gets_past_a_wall_of_rejections(provider, start, daily_limit):
+    gateway, provider.script = start(), Fault.status(400)
+    statuses(gateway, [history("Check it", 1)] * 23)
+    assert len(provider.requests) == 20
+    again = [*history("Check it", 1), {"role": "user", "content": "Try that once more"}]
+    statuses(gateway, [again] * 3)
+    assert len(provider.requests) == 21
+    provider.script = "Done."
+    assert statuses(gateway, [[*again, {"role": "user", "content": "The account is topped up"}]]) == [200]

@@ -204,3 +204,16 @@ def test_a_server_that_answers_any_path_is_asked_for_a_count_only_once(fake):
         with runcap.cap(usd="0.25"):
             refusal(post, http, text=noise(21_000, seed))
     assert paths == ["/v1/messages/count_tokens"]
+
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+ICON = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXEL}}
+
+
+@pytest.mark.parametrize("prompt", [[ICON] * 100, "x" + " " * 500_000], ids=["icons", "padding"])
+def test_a_prompt_that_counts_far_less_than_usual_is_counted_and_sent(fake, prompt):
+    def answer(request):
+        return httpx2.Response(200, json={"input_tokens": 20_000, "content": []})
+
+    with runcap.cap(usd="0.15"):
+        assert post(bare(transport=httpx2.MockTransport(answer)), text=prompt).is_success

@@ -381,3 +381,12 @@ def test_events_with_no_index_join_the_block_that_has_begun():
     for path, events in ((MESSAGES, blocks), (RESPONSES, items)):
         reply = reply_to(read(path, body_for(path, stream=True)), sse(*events * 2))
         assert [call.arguments for call in reply.tool_calls] == ['{"a":1}'] * 2
+
+
+def test_what_a_count_cannot_include_is_added_by_its_size():
+    schema = {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": {"schema": "x" * 20_000}}}}
+    fields = {"messages": [{"role": "user", "content": [{"text": "hi"}]}], "outputConfig": schema}
+    request = read("/model/amazon.nova-pro-v1:0/converse", fields)
+    assert b"outputConfig" not in request.count_call().body
+    request.take_count(b'{"inputTokens": 10}')
+    assert request.counted and request.input_tokens > 20_000

@@ -99,7 +99,7 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
         check_unmetered(run.settings, request.unmetered)
         return None
     would_refuse = Reason.SECONDS if run.is_watched_overdue() else None
-    if submission.agent is None and await check_for_loop(run, io, request, memory.rejections_of(request)):
+    if submission.agent is None and await check_for_loop(run, io, request):
         would_refuse = Reason.LOOP
     counter = TokenCounter(request, submission.send_count)
     if request.unbounded and run.settings.gate.unbounded == "refuse" and counter.doubtful_tokens(1):

@@ -154,8 +154,8 @@ class Attempt:
         assert self.meter
         if self.outcome == Outcome.PENDING:
             reply, status = self.meter.reply(), self.meter.status
-            await self._settle(outcome := _outcome_of(status, reply), reply)
-            if outcome == Outcome.REJECTED:
+            await self._settle(_outcome_of(status, reply), reply)
+            if reply.error:
                 self._learn_from_rejection(status, reply)
             if reply.whole and reply.ending == Ending.TRUNCATED and self._hold.verdict.lowered_by:
                 raise await self.run.store.do(self._io, lambda: self._cut_short(reply))

@@ -14,8 +14,9 @@ _NO_SUCH_ENDPOINT = frozenset({200, 404, 405, 501})
 _PAUSE_SECONDS = 600
 _SILENT_PAUSE_SECONDS = 30
 _MOST_PAUSES = 1_024
-_ESTIMATE_ERROR = 1.25
-"""How much further than our best guess a count may fall below the bound."""
+_ESTIMATE_ERROR = 1.4
+"""How much further than our best guess a count may fall below the bound. Small images and padded text
+count far less than that guess, so this leaves only a fiftieth of the part that nobody has counted."""
 
 
 class CountReply(NamedTuple):

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._status import CONVERSATION_SCOPE, Reason
-from runcap.gate._memory import MOST_REJECTIONS
+from runcap.gate._memory import MOST_REJECTIONS, memory_of
 from runcap.loops import (
     PAUSE_SECONDS,
     Detector,
@@ -58,6 +58,8 @@ class _Judged:
     instruction: str = ""
     """A digest of the user's latest message."""
     ends_with_instruction: bool = False
+    rejected_instruction: str | None = None
+    """The instruction that it had when it was last refused for the provider's rejections."""
 
 
 @dataclass
@@ -79,11 +81,8 @@ def looping(evidence: str, kind: str = "agent", scope: str = "run") -> Stopped:
     return Stopped(f"Stopped as a loop. {evidence} {_ADVICE[kind]}", Reason.LOOP, scope)
 
 
-async def check_for_loop(run: LiveRun, io: IO, request: Request, rejections: int) -> bool:
-    """Raise `Stopped` if the request's conversation is stuck. A run that only watches gets True instead.
-
-    `rejections` is how many times in a row the provider has rejected this very request.
-    """
+async def check_for_loop(run: LiveRun, io: IO, request: Request) -> bool:
+    """Raise `Stopped` if the request's conversation is stuck. A run that only watches gets True instead."""
     if run.loops == "off":
         if run.row.stop_reason == Reason.LOOP:
             await _lift(run, io, "")
@@ -91,9 +90,7 @@ async def check_for_loop(run: LiveRun, io: IO, request: Request, rejections: int
     activity = _activity_of(run)
     judge = partial(_judge, run, activity, request)
     judged = await io.aside(judge) if len(request.steps) > _MANY_STEPS else judge()
-    evidence = judged.evidence
-    if rejections >= MOST_REJECTIONS:
-        evidence = f"The provider has rejected this request {rejections} times in a row."
+    evidence = _rejected_too_often(run, request, judged) or judged.evidence
     if evidence is not None:
         if run.row.watch:
             return True
@@ -125,6 +122,18 @@ def only_loops(run: LiveRun) -> Stopped | None:
     if run.row.watch or not reasons or None in reasons:
         return None
     return looping(reasons[-1] or "", run.row.kind, CONVERSATION_SCOPE)
+
+
+def _rejected_too_often(run: LiveRun, request: Request, judged: _Judged) -> str | None:
+    """In a session, each new instruction earns another try, since the person may have mended the cause."""
+    times = memory_of(run).rejections_of(request)
+    is_new = judged.rejected_instruction not in (None, judged.instruction) and run.row.kind in _SESSIONS
+    if is_new:
+        judged.evidence, judged.refusals, judged.rejected_instruction = None, 0, None
+    if times < MOST_REJECTIONS:
+        return None
+    judged.rejected_instruction = judged.instruction
+    return None if is_new else f"The provider has rejected this request {times} times in a row."
 
 
 def _cause(run: LiveRun, instruction: str) -> str:

@@ -20,8 +20,13 @@ def is_providers_fault(error: BaseException, failure: Failure | None, silent_sec
     causes = list(_causes(error))
     if failure is Failure.TIMEOUT or any(isinstance(cause, TimeoutError) for cause in causes):
         return silent_seconds >= PATIENT_SECONDS
-    # Name look-ups and trusted certificates are this machine's, and another caller's may be sound.
-    return not any(isinstance(cause, socket.gaierror | ssl.SSLCertVerificationError) for cause in causes)
+    return not any(map(_is_callers_own, causes))
+
+
+def _is_callers_own(error: BaseException) -> bool:
+    """Its name look-ups, the certificates that it trusts, or a connection that it closed itself."""
+    is_closed = getattr(error, "errno", None) == errno.EBADF or type(error).__name__ == "ClosedResourceError"
+    return is_closed or isinstance(error, socket.gaierror | ssl.SSLCertVerificationError)
 
 
 def shortage_behind(error: BaseException) -> OSError | None:

@@ -66,6 +66,7 @@ class _Request(Caught[_Response]):
         self._request = request
         self._handle = handle
         self._reports_steps = type(transport) in (library.HTTPTransport, library.AsyncHTTPTransport)
+        self._dialled_proxy = False
 
     @property
     def is_upload(self) -> bool:
@@ -77,7 +78,8 @@ class _Request(Caught[_Response]):
 
     def failure_of(self, error: BaseException) -> Failure | None:
         kinds = (kind for name, kind in _FAILURES.items() if isinstance(error, getattr(self._library, name)))
-        return next(kinds, None)
+        kind = next(kinds, None)
+        return Failure.NOT_STARTED if kind is Failure.UNREACHABLE and self._dialled_proxy else kind
 
     async def respond(self, guard: Guard | None) -> Any:
         """The response that the application gets."""
@@ -125,6 +127,9 @@ class _Request(Caught[_Response]):
             # A CONNECT only asks a proxy for a tunnel, and the request itself comes later.
             if event.endswith("send_request_headers.started") and info["request"].method != b"CONNECT":
                 self.has_written = True
+            elif event.endswith("connect_tcp.started"):
+                asked = self._request.url.raw_host.decode(), self.port
+                self._dialled_proxy = (info["host"], info["port"]) != asked
             return theirs(event, info) if theirs else None
 
         async def anote(event: str, info: object) -> None:

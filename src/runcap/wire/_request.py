@@ -10,7 +10,8 @@ from runcap._hosts import Host
 from runcap._settings import Price
 from runcap.wire._body import Body
 from runcap.wire._bound import Bound
-from runcap.wire._json import dump_text, parse_object, value_at, with_value
+from runcap.wire._estimate import HIDDEN_PROMPT_TOKENS
+from runcap.wire._json import dump, dump_text, parse_object, value_at, with_value
 from runcap.wire._models import Model, output_limits
 from runcap.wire._protocol import Protocol
 from runcap.wire._values import USUAL_FORM, BodyForm, CountCall, Reply, ToolStep, Turn
@@ -180,6 +181,9 @@ class Request:
     def take_count(self, reply_body: bytes) -> bool:
         """Bound the request by the reply to `count_call`. Returns False if that holds no count."""
         if tokens := self.protocol.read_count(parse_object(reply_body) or {}):
+            fields = self.parsed.fields
+            if left_out := [fields[key] for key in self.protocol.uncounted_fields & fields.keys()]:
+                tokens += len(dump(left_out)) + HIDDEN_PROMPT_TOKENS
             self.bound.settle(tokens)
             self.counted = True
             self.refresh()

@@ -65,6 +65,7 @@ class Converse(BedrockProtocol):
     safe_fields = _SAFE
     neutral_fields = names("inferenceConfig performanceConfig serviceTier requestMetadata")
     additive_fields = names("system toolConfig outputConfig")
+    uncounted_fields = names("outputConfig")
 
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
