@@ -269,7 +269,7 @@ class ClosedStreams:
         settings = f'hosts."127.0.0.1".like = "{kind.stopping_host}"' if self.host_stops else ""
         host = {"tokens_per_second": 200, "close_lag": 1 if self.host_stops else None}
         with provider(settings, caching=False, **host) as fake, ThreadPoolExecutor(50) as pool:
-            fake.script = Fault.endless() if self.host_stops else Reply(text(1_500, 0))
+            fake.script = Reply(text(20_000 if self.host_stops else 1_500, 0))
             caller = kind(fake.url, stream)
             runs = list(pool.map(partial(self._close_one, caller, prompt_tokens), range(50)))
             give_up = time.monotonic() + 120
@@ -284,7 +284,7 @@ class ClosedStreams:
 
     def _close_one(self, caller, prompt_tokens, seed):
         with runcap.cap(usd=10) as run:
-            closing_time = time.monotonic() + seed / 10
+            closing_time = time.monotonic() + seed / 11
             caller.call(MODEL, [caller.user(text(prompt_tokens, seed))], 64_000, until=closing_time)
         return run
 
