@@ -271,6 +271,8 @@ class ClosedStreams:
         with provider(settings, caching=False, **host) as fake, ThreadPoolExecutor(50) as pool:
             fake.script = Reply(text(20_000 if self.host_stops else 1_500, 0))
             caller = kind(fake.url, stream)
+            # An SDK builds its types on first use, which would keep 50 streams open far beyond their time.
+            self._close_one(caller, 1, 5)
             runs = list(pool.map(partial(self._close_one, caller, prompt_tokens), range(50)))
             give_up = time.monotonic() + 120
             while any(run.calls[0].outcome == "pending" for run in runs) and time.monotonic() < give_up:
