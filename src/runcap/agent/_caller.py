@@ -18,8 +18,7 @@ from runcap.agent._result import Event
 from runcap.agent._spec import Spec
 from runcap.gate import CLOSABLE, AgentCall, AttemptResult, CountedRequest
 from runcap.runs import ending_for
-from runcap.wire import Ending as ReplyEnding
-from runcap.wire import Reply
+from runcap.wire import Ending, Reply
 
 log = logging.getLogger("runcap")
 
@@ -30,14 +29,14 @@ _WINDOW_FULL = (
     "The model's context window is full, and shortening its tool results did not help. Split the task."
 )
 _NO_ANSWER = {
-    ReplyEnding.TRUNCATED: (
+    Ending.TRUNCATED: (
         Ended,
         Reason.TRUNCATED,
         "The reply hit its output cap. Raise that in `request`, and resume.",
     ),
-    ReplyEnding.CONTEXT_FULL: (WindowFull, Reason.TRUNCATED, _WINDOW_FULL),
-    ReplyEnding.REFUSAL: (ModelUnavailable, Reason.REFUSAL, "The model refused to answer."),
-    ReplyEnding.UNKNOWN: (
+    Ending.CONTEXT_FULL: (WindowFull, Reason.TRUNCATED, _WINDOW_FULL),
+    Ending.REFUSAL: (ModelUnavailable, Reason.REFUSAL, "The model refused to answer."),
+    Ending.UNKNOWN: (
         Ended,
         Reason.PROVIDER,
         "The reply ended for a reason that is not known to mean success.",
@@ -110,7 +109,7 @@ class Caller:
 
             reply = attempt.reply
             problem = error if isinstance(error, Stopped) else _no_answer(attempt)
-            if reply.whole and reply.ending != ReplyEnding.DISCARD and not problem:
+            if reply.whole and reply.ending != Ending.DISCARD and not problem:
                 await self._save_reply(attempt, pending, closing)
                 if stream and reply.text and not streamed:
                     yield recorder.event("text", self._state.step, text=reply.text)
@@ -146,7 +145,7 @@ class Caller:
             self._state.add_reply(call.step, taken, pending, reply, self._spec.terms, shortened)
         )
 
-    async def _wait_to_retry(self, failed: _retry.Failure, failures: int, closing: bool) -> None:
+    async def _wait_to_retry(self, failed: _retry.CallFailure, failures: int, closing: bool) -> None:
         run, settings, why = self._run, self._run.settings.retries, failed.why
         if not failed.retryable:
             # A fallback that is set up wrongly must not keep the run from the other models.
@@ -188,6 +187,6 @@ def _no_answer(attempt: AttemptResult) -> Ended | None:
 
 
 def _taken_as(reply: Reply) -> Taken:
-    if reply.ending == ReplyEnding.DONE:
+    if reply.ending == Ending.DONE:
         return Taken.ANSWER if reply.text.strip() else Taken.EMPTY
     return Taken.TOOLS if reply.tool_calls else Taken.PAUSE

@@ -32,7 +32,7 @@ from runcap._errors import UsageError
 from runcap._money import to_usd
 from runcap._status import Reason, Status
 from runcap._text import parse_arguments
-from runcap.agent._models import Model
+from runcap.agent._models import ModelChoice
 from runcap.agent._result import PendingCall, Result, ToolResult
 from runcap.agent.history import WRITERS, ToolAnswer, Writer, carry_over
 from runcap.runs import stop_of
@@ -147,13 +147,13 @@ class Checkpoint:
         twin.add(kind, body)
         return twin
 
-    def place_among(self, models: Sequence[Model]) -> int | None:
+    def place_among(self, models: Sequence[ModelChoice]) -> int | None:
         """Which of these is the model in use. One name may be listed twice, for two hosts."""
         wanted, place = (self._model["model"], self._model["api"]), self._model.get("place", 0)
         places = [index for index, model in enumerate(models) if (model.name, model.writer.api) == wanted]
         return place if place in places else next(iter(places), None)
 
-    def fallback_to(self, model: Model, place: int, why: str) -> Json:
+    def fallback_to(self, model: ModelChoice, place: int, why: str) -> Json:
         """The body of a `fallback` entry."""
         change = {"from": self._model["model"], "model": model.name, "api": model.writer.api, "place": place}
         return {"step": self.step + 1, **change, "why": why, "history": self.carried_over(model.writer)}

@@ -16,7 +16,7 @@ _FOR_ONE_HOST = ("extra_headers", "extra_query")
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelChoice:
     name: str
     writer: Writer
     client: Any
@@ -24,7 +24,9 @@ class Model:
     request: Mapping[str, Any]
 
 
-def fallback_models(first: Model, fallback: Sequence[Fallback], api: str | None) -> tuple[Model, ...]:
+def fallback_models(
+    first: ModelChoice, fallback: Sequence[Fallback], api: str | None
+) -> tuple[ModelChoice, ...]:
     """`first` is the agent's own model, and `api` is what its caller named."""
     example = 'fallback=["a-model", ("another-model", client)]'
     if not isinstance(fallback, list | tuple):
@@ -39,11 +41,11 @@ def fallback_models(first: Model, fallback: Sequence[Fallback], api: str | None)
         name, client, own_api = (*one, None)[:3]
         name = check_name("A fallback's model", name)
         writer = choose_writer(name, client, own_api)
-        models.append(Model(name, writer, client, _request_for(first, writer, client)))
+        models.append(ModelChoice(name, writer, client, _request_for(first, writer, client)))
     return tuple(models)
 
 
-def _request_for(first: Model, writer: Writer, client: object) -> dict[str, Any]:
+def _request_for(first: ModelChoice, writer: Writer, client: object) -> dict[str, Any]:
     """Another API would reject most of the agent's `request`, and another host must not get its headers."""
     request = dict(first.request)
     if writer is first.writer:

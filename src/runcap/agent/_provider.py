@@ -9,7 +9,7 @@ import httpx2
 from runcap._errors import UsageError
 from runcap._io import IO, on_threads
 from runcap._status import Outcome
-from runcap.agent._models import OUTPUT_CAP_FIELDS, Model
+from runcap.agent._models import OUTPUT_CAP_FIELDS, ModelChoice
 from runcap.agent.history import BodyEncoder
 from runcap.gate import AgentCall, Attempt, AttemptResult
 from runcap.runs import LiveRun
@@ -27,7 +27,7 @@ _LONGEST_UNSTREAMED_TOKENS = 21_333
 class ModelClient:
     """One run's connection to a model. Making it proves that there is a key, and costs nothing."""
 
-    def __init__(self, model: Model, io: IO) -> None:
+    def __init__(self, model: ModelChoice, io: IO) -> None:
         writer, client, request = model.writer, model.client, model.request
         self.model = model
         self._sdk = writer.sdk

@@ -26,7 +26,7 @@ _SILENT = {
 }
 
 
-class Failure(NamedTuple):
+class CallFailure(NamedTuple):
     why: str
     retryable: bool
     retry_after: float | None
@@ -39,7 +39,7 @@ def is_too_long(attempt: AttemptResult) -> bool:
     return attempt.status == 413 or bool(attempt.reply.error and attempt.reply.error.too_long)
 
 
-def failure_of(attempt: AttemptResult) -> Failure:
+def failure_of(attempt: AttemptResult) -> CallFailure:
     reply, headers = attempt.reply, attempt.headers
     if reply.error:
         why = f"HTTP {attempt.status}, {reply.error.code}: {reply.error.message[:_MAX_ERROR_CHARS]}"
@@ -59,7 +59,7 @@ def failure_of(attempt: AttemptResult) -> Failure:
     )
     retryable = retryable and headers.get("x-should-retry") != "false"
     # Providers quote the key that they reject.
-    return Failure(without_keys(why).rstrip("."), retryable, _asked(headers), not is_providers)
+    return CallFailure(without_keys(why).rstrip("."), retryable, _asked(headers), not is_providers)
 
 
 def wait_seconds(settings: RetrySettings, failures: int, retry_after: float | None) -> float:

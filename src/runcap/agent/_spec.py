@@ -13,7 +13,7 @@ from pydantic_core import SchemaError
 from runcap._budget import Budget
 from runcap._errors import UsageError
 from runcap._text import canonical, check_name
-from runcap.agent._models import Model
+from runcap.agent._models import ModelChoice
 from runcap.agent._provider import SDK_OPTIONS, ModelClient
 from runcap.agent._result import Result
 from runcap.agent.history import Prompt, ToolSpec, Writer, arguments_schema
@@ -48,7 +48,7 @@ class Spec:
     loops: Policy
     check: Hook | None
     commit: Hook | None
-    fallbacks: tuple[Model, ...] = ()
+    fallbacks: tuple[ModelChoice, ...] = ()
     origin: Mapping[str, Any] | None = None
     """How the command line can build this agent again."""
 
@@ -86,9 +86,9 @@ class Spec:
         ]
 
     @cached_property
-    def models(self) -> list[Model]:
+    def models(self) -> list[ModelChoice]:
         """In the order in which they are tried."""
-        return [Model(self.model, self.writer, self.client, self.request), *self.fallbacks]
+        return [ModelChoice(self.model, self.writer, self.client, self.request), *self.fallbacks]
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:

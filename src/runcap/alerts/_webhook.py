@@ -25,7 +25,7 @@ _BROADCAST = re.compile(r"@(?=all|channel|everyone|here)", re.IGNORECASE)
 _posting = contextvars.ContextVar("runcap_posting", default=False)
 
 
-class Failure(NamedTuple):
+class DeliveryFailure(NamedTuple):
     why: str
     retryable: bool
     retry_after: float = 0
@@ -90,7 +90,7 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
     return not _posting.get()
 
 
-def post(url: str, alert: AlertRow) -> Failure | None:
+def post(url: str, alert: AlertRow) -> DeliveryFailure | None:
     import httpx2
 
     # httpx2 logs the whole URL of each request.
@@ -102,19 +102,19 @@ def post(url: str, alert: AlertRow) -> Failure | None:
         with httpx2.stream("POST", url, json=body, timeout=TIMEOUT_SECONDS, follow_redirects=False) as reply:
             return _failure_of(reply.status_code, reply.headers.get("retry-after", ""))
     except httpx2.TimeoutException:
-        return Failure(f"no answer in {TIMEOUT_SECONDS} s", True)
+        return DeliveryFailure(f"no answer in {TIMEOUT_SECONDS} s", True)
     except httpx2.ConnectError as error:
-        return Failure(f"no connection: {printable(str(error)):.100}", True)
+        return DeliveryFailure(f"no connection: {printable(str(error)):.100}", True)
     except Exception as error:  # its text may quote the URL
-        return Failure(type(error).__name__, isinstance(error, httpx2.TransportError))
+        return DeliveryFailure(type(error).__name__, isinstance(error, httpx2.TransportError))
     finally:
         _posting.reset(token)
 
 
-def _failure_of(status: int, retry_after: str) -> Failure | None:
+def _failure_of(status: int, retry_after: str) -> DeliveryFailure | None:
     if status < 300:
         return None
     if status < 400:
-        return Failure(f"HTTP {status}, a redirect, which is not followed", False)
+        return DeliveryFailure(f"HTTP {status}, a redirect, which is not followed", False)
     seconds = float(retry_after) if retry_after.isdecimal() else 0
-    return Failure(f"HTTP {status}", status >= 500 or status in _RETRIED_STATUSES, seconds)
+    return DeliveryFailure(f"HTTP {status}", status >= 500 or status in _RETRIED_STATUSES, seconds)
