@@ -326,3 +326,18 @@ def test_a_model_priced_at_zero_whose_host_reports_a_cost_is_not_free(configure,
         http = bare(transport=httpx2.MockTransport(answer), headers={"authorization": model})
         assert refusal(insist, http).reason == "usd"
     assert run.usd == Decimal("1.2")
+
+
+def test_a_request_signed_by_other_means_goes_unchanged_or_not_at_all(fake):
+    def answer(request):
+        sent.append(request.content)
+        return httpx2.Response(200, json={"content": [], "usage": {"input_tokens": 9, "output_tokens": 1}})
+
+    sent, signed = (
+        [],
+        {"authorization": "AWS4-HMAC-SHA256 Credential=unseen/20260101/us-east-1/x/aws4_request"},
+    )
+    with runcap.cap(usd="0.10"), bare(transport=httpx2.MockTransport(answer), headers=signed) as http:
+        request = post(http).request
+        assert "signed" in refusal(post, http, 20_000).message
+    assert sent == [request.content]
