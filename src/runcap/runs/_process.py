@@ -1,5 +1,6 @@
 """What `runcap.install` has set for this process, and how a run is handed to another process."""
 
+import json
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,14 +39,14 @@ class RunAddress(NamedTuple):
     store: str
     chain: tuple[str, ...]
     epoch: int
-    labels: tuple[tuple[str, str], ...]
+    labels_json: str
     loops: "Policy"
 
 
 def address_of(run: LiveRun | None) -> RunAddress | None:
     if run is None:
         return None
-    return RunAddress(run.store.location, run.chain, run.epoch, tuple(run.labels.items()), run.loops)
+    return RunAddress(run.store.location, run.chain, run.epoch, run.labels_json, run.loops)
 
 
 @lru_cache(maxsize=64)
@@ -61,5 +62,6 @@ def run_at(address: RunAddress | None) -> LiveRun | None:
         )
     opened = Opened(family[0], family[1:], store.database.now(), is_new=False, is_ours=False)
     run = LiveRun(store, load_settings(), opened)
-    run.epoch, run.labels, run.loops = address.epoch, dict(address.labels), address.loops
+    run.epoch, run.loops = address.epoch, address.loops
+    run.labels, run.labels_json = json.loads(address.labels_json), address.labels_json
     return run
