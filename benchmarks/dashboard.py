@@ -18,6 +18,7 @@ from contextlib import ExitStack, closing
 from scale import CALLS_PER_RUN, LIMITS, fill, medians, show, start
 
 from runcap._settings import load_settings
+from runcap.store._label_index import label_hash
 from runcap.testing import scratch
 
 MOST_RATIO = 2
@@ -31,10 +32,12 @@ FILTERED = {
     "stopped, of one feature": "/runs?status=stopped&label=feature=tags",
     "one user, 24 hours": "/runs?label=user=u7&since=24h",
     "a user with no runs": "/runs?label=user=nobody",
+    "one user, by spend": "/runs?label=user=u7&sort=spend",
 }
 OTHERS = {
     "a search for one key": "/runs?q=job-12345",
-    "one user, by spend": "/runs?label=user=u7&sort=spend",
+    "a model with no calls": "/runs?model=nothing",
+    "one feature, by spend": "/runs?label=feature=briefs&sort=spend",
 }
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -62,6 +65,12 @@ def filled(path, calls):
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE runs SET key = 'job-' || rowid")
         database.execute("UPDATE runs SET status = 'stopped', reason = 'usd' WHERE rowid % 20 = 0")
+        database.create_function("label_hash", 2, label_hash)
+        database.execute(
+            "INSERT INTO run_labels SELECT label_hash(label.key, label.value), runs.id"
+            " FROM runs, json_each(runs.labels) AS label"
+        )
+        database.execute("UPDATE runs SET is_indexed = 1")
     return store
 
 

@@ -4,7 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import anthropic
 import pytest
-from support import agent_on, endless
+from children import program
+from support import agent_on, cli, endless
 
 import runcap
 from runcap.testing import Fault, Reply, ToolCall
@@ -87,6 +88,42 @@ def test_a_labels_spend_comes_from_the_calls(each_store, ask, command):
     for user, call in zip(("ann", "bob"), run.calls, strict=True):
         [listed] = command("runs", "--json", "--label", f"user={user}").json
         assert listed["matching_usd"] == float(call.usd)
+
+
+def test_a_label_is_found_on_runs_of_any_format_and_on_a_call_that_an_exec_relayed(
+    each_store, provider, add_runs, command
+):
+    add_runs(1, lambda number: {"labels": {"user": "ann"}})  # It is not indexed, like a run of format 1.
+    code = """
+        import httpx2, runcap
+        http = runcap.guard(httpx2.Client(base_url=os.environ["ANTHROPIC_BASE_URL"]))
+        messages = [{"role": "user", "content": "Hi"}]
+        body = {"model": "claude-opus-5-5", "max_tokens": 600, "messages": messages}
+        with runcap.cap(labels={"user": "ann"}):
+            http.post("/v1/messages", json=body).raise_for_status()
+    """
+    assert cli("exec", "--usd", 1, "--", *program(code)).returncode == 0
+
+    listed = command("runs", "--json", "--label", "user=ann").json
+    assert [(run["kind"], run["matching_usd"]) for run in listed] == [
+        ("cap", 0),
+        ("exec", float(provider.bill)),
+        ("agent", 0.01),
+    ]
+
+
+@pytest.mark.parametrize("others", [0, 2001], ids=["a rare label", "a common label"])
+def test_a_labelled_run_is_found_by_a_call_long_after_its_start(
+    each_store, clock, ask, add_runs, found, others
+):
+    add_runs(others, lambda number: {"labels": {"user": "bob"}})
+    for key in ("idle", "busy"):
+        with runcap.cap(key=key, labels={"user": "ann"}):
+            ask()
+    clock.advance(3 * 86_400)
+    with runcap.cap(key="busy") as busy:
+        ask()
+    assert found("--label", "user=ann", "--since", "24h") == [busy.id]
 
 
 def test_status_reason_scope_and_kind_of_call(each_store, provider, configure, ask, found):

@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import agent_on, json_lines
+from support import agent_on, json_lines, python
 
 import runcap
 from runcap.store import open_store
@@ -40,6 +40,25 @@ def test_tenants_who_share_a_cap_each_pay_for_their_own_calls(each_store, call):
         assert call(2).scope == "run"
     assert [one.labels for one in run.calls] == [who | {"feature": "chat"} for who in (ACME, ZETA, ZETA)]
     assert runcap.remaining(ACME).used_usd == 1
+
+
+def test_a_worker_process_calls_under_the_labels_of_the_tenant_who_joined(provider):
+    runcap.set_limit(ACME, 9), runcap.set_limit(ZETA, 9)
+    with runcap.cap(key="k", labels=ACME) as run:
+        pass
+    code = """
+        import multiprocessing, os, httpx2, runcap
+        def call():
+            body = {"model": "model", "max_tokens": 1000, "messages": [{"role": "user", "content": "Hi"}]}
+            httpx2.post(os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", json=body)
+        runcap.install(usd=9)
+        with runcap.cap(key="k", labels={"customer": "zeta"}):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply(call)
+    """
+    python(code).communicate()
+    assert [one.labels for one in run.calls] == [ZETA]
+    assert [runcap.remaining(who).left_usd for who in (ACME, ZETA)] == [9, 8]
 
 
 def test_borrowed_hint(provider, configure):
@@ -152,6 +171,9 @@ def test_forgetting_a_user_keeps_her_companys_bill(spend, command):
     assert [call["labels"] for call in json_lines(command("log", "--json").out)] == [
         ACME | {"user": "(forgotten)"}
     ]
+    assert len(json_lines(command("runs", "--json", "--label", "user=(forgotten)").out)) == 1
+    assert len(open_store().database.rows("SELECT * FROM run_labels")) == 2
+    assert command("forget", "--label", "user=(forgotten)", "--yes").code == 2
 
 
 def test_forget_refuses_while_the_customers_agent_runs(provider, command):

@@ -22,6 +22,7 @@ TABLES = (
     "runs",
     "calls",
     "nested_calls",
+    "run_labels",
     "entries",
     "tool_calls",
     "alerts",

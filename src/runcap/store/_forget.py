@@ -9,14 +9,23 @@ import os
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, get_args
 
-from runcap._errors import AlreadyRunning
+from runcap._errors import AlreadyRunning, UsageError
 from runcap._settings import Per, Settings
 from runcap.store._accounts import Account, is_shared, lock_account, tenant_of
 from runcap.store._allowance import LimitName
 from runcap.store._database import Database, Row, Transaction
 from runcap.store._jobs import Jobs
+from runcap.store._label_index import index_label, label_hash
 from runcap.store._periods import Period
-from runcap.store._prune import BATCH_TRANSCRIPTS, PRUNED, Sweep, delete_alerts, delete_rows, run_sweep
+from runcap.store._prune import (
+    BATCH_TRANSCRIPTS,
+    PRUNED,
+    Sweep,
+    delete_alerts,
+    delete_rows,
+    delete_run_labels,
+    run_sweep,
+)
 from runcap.store._rows import SELECT_RUNS, RunRow
 from runcap.store._usage import PERIODS_LOCK, Totals, add
 
@@ -59,6 +68,8 @@ def plan_erasure(database: Database, settings: Settings, account: Account, kept:
 
     `tenant_labels` runs from the narrowest to the widest: erasing a user must not erase her company.
     """
+    if account.value == FORGOTTEN:
+        raise UsageError(f"{FORGOTTEN} stands for values that are erased already. Name a value of your own.")
     pairs: set[tuple[str, str]] = set()
     counts = []
     for table in _LABELLED_TABLES:
@@ -74,7 +85,7 @@ def plan_erasure(database: Database, settings: Settings, account: Account, kept:
     listed = settings.tenant_labels
     narrower = listed[: listed.index(account.label)] if account.label in listed else listed
     staying = {account.label, *kept, *(tenant_of(database, settings, dict(pairs)).keys() - narrower)}
-    others = sorted(Account(*pair) for pair in pairs if pair[0] not in staying)
+    others = sorted(Account(*pair) for pair in pairs if pair[0] not in staying and pair[1] != FORGOTTEN)
     own = "WHERE label = ? AND value = ?"
     [(limits, credit)] = database.rows(
         f"SELECT (SELECT count(*) FROM limits {own}), (SELECT nanos FROM credits {own})", account * 2
@@ -90,6 +101,8 @@ def erase(database: Database, erasure: Erasure) -> bool:
         database.rows("PRAGMA secure_delete = ON")
     run_sweep(database, Sweep(f"SELECT id FROM jobs WHERE {_THEIRS}", _delete_jobs, values=pair))
     _erase_accounts(database, erased)
+    for one in erased:
+        _erase_from_index(database, one)
 
     def relabel(text: str) -> str:
         labels = json.loads(text).items()
@@ -165,6 +178,17 @@ def _erase_totals(tx: Transaction, account: Account) -> None:
             # A call that began a moment ago still needs its hold.
             tx.run(f"UPDATE usage SET spent_nanos = 0, calls = 0 {row}", key)
             tx.run(f"DELETE FROM usage {row} AND held_nanos = 0", key)
+
+
+def _erase_from_index(database: Database, account: Account) -> None:
+    def move(tx: Transaction, chosen: list[Row]) -> int:
+        deleted = delete_run_labels(tx, chosen)
+        for _, run_id in chosen:
+            index_label(tx, run_id, account.label, FORGOTTEN)
+        return deleted
+
+    choose = "SELECT label, run FROM run_labels WHERE label = ?"
+    run_sweep(database, Sweep(choose, move, values=[label_hash(*account)]))
 
 
 def _erase_run(tx: Transaction, run: RunRow, labels: str, account: Account) -> None:

@@ -22,6 +22,7 @@ from runcap.store import _breakers, _limits, _usage
 from runcap.store._allowance import ALL, ALL_SCOPE, Allowance, Latch, fingerprint_of
 from runcap.store._breakers import Policy
 from runcap.store._database import Database, Transaction, marks
+from runcap.store._label_index import index_labels
 from runcap.store._patience import retried
 from runcap.store._periods import Period
 from runcap.store._rows import SELECT_CALLS, SELECT_RUNS, CallRow, RunRow, insert
@@ -123,6 +124,8 @@ class LockedPosition:
         _move(tx, call, self._periods, self._labels, _counts(call), attempts=run.attempts + (not call.is_fee))
         for ancestor in call.ancestors.split():
             tx.run("INSERT INTO nested_calls VALUES (?, ?)", (ancestor, call.id))
+        if call.labels != run.labels:
+            index_labels(tx, run.id, call.labels)
         if reserved:
             tx.run(
                 "UPDATE runs SET reserved_nanos = ?, reserved_tokens = ? WHERE id = ?", (*reserved, run.id)

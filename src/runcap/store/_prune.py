@@ -80,6 +80,7 @@ def prune(database: Database, days: int, *, dry_run: bool = False) -> Pruned:
             database.rows("PRAGMA secure_delete = ON")  # or the text would linger in the file's free pages
         counts = [run_sweep(database, one) for one in sweeps]
         run_sweep(database, _usage(min(before, now - TOTALS_DAYS * DAY)))
+        run_sweep(database, _labels_of_pruned_runs())
     transcripts, calls, runs, alerts = counts
     return Pruned(transcripts, calls, runs, alerts, before)
 
@@ -174,6 +175,17 @@ def _runs(before: float) -> Sweep:
         f") SELECT id FROM runs WHERE {condition} EXCEPT SELECT id FROM above EXCEPT SELECT id FROM below"
     )
     return Sweep(choose, remove)
+
+
+def delete_run_labels(tx: Transaction, chosen: list[Row]) -> int:
+    for key in chosen:
+        tx.run("DELETE FROM run_labels WHERE label = ? AND run = ?", key)
+    return len(chosen)
+
+
+def _labels_of_pruned_runs() -> Sweep:
+    choose = "SELECT label, run FROM run_labels WHERE NOT EXISTS (SELECT 1 FROM runs WHERE id = run)"
+    return Sweep(choose, delete_run_labels)
 
 
 def delete_alerts(tx: Transaction, chosen: list[Row]) -> int:

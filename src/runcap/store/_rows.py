@@ -82,6 +82,8 @@ class RunRow(NamedTuple):
     """Its program stays open at a limit, so that it can go on once a person has raised that."""
     raised_from: str | None = None
     """After `runcap raise`, the limits that its program had named, by column, as JSON."""
+    is_indexed: int = 0
+    """Whether its labels are in `run_labels`."""
 
     @property
     def is_paused(self) -> bool:

@@ -12,6 +12,7 @@ from runcap._text import storable
 from runcap.store._accounts import check_same_tenant
 from runcap.store._allowance import ALL_SCOPE, Allowance, LimitName, fingerprint_of
 from runcap.store._database import Database, Transaction, marks
+from runcap.store._label_index import index_labels
 from runcap.store._patience import retried
 from runcap.store._rows import SELECT_RUNS, NewEntry, RunRow, insert, put_entries
 
@@ -143,10 +144,11 @@ class Runs:
                 ):
                     return _open_by_key(tx, _lock_family(tx, id, ancestors, enclosing), new)
             ancestors = lock_runs(tx, enclosing) if enclosing else []
-            run = new._replace(started=tx.now, touched=tx.now, active_since=tx.now)
+            run = new._replace(started=tx.now, touched=tx.now, active_since=tx.now, is_indexed=1)
             if problem := _count_descendant(tx, ancestors, nesting):
                 run = run._replace(stop_reason=Reason.NESTING.value, stop_scope="run", stop_message=problem)
             tx.run(_INSERT, run)
+            index_labels(tx, run.id, run.labels)
             put_entries(tx, run.id, entries)
             return Opened(run, ancestors, tx.now, is_new=True, is_ours=True)
 

@@ -179,6 +179,11 @@ _SECOND: list[Step] = [
         created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, revoked DOUBLE PRECISION
     ) {compact}
     """,
+    """
+    CREATE TABLE run_labels (label BIGINT NOT NULL, run TEXT NOT NULL, PRIMARY KEY (label, run)) {compact};
+    ALTER TABLE runs ADD COLUMN is_indexed INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX runs_not_indexed ON runs (id) WHERE is_indexed = 0
+    """,
 ]
 
 MIGRATIONS: tuple[Sequence[Step], ...] = ([_FIRST], _SECOND)

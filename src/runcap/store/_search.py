@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from runcap._status import Basis, Reason, Status
 from runcap.store._database import Database, Row, marks
+from runcap.store._label_index import CANDIDATES, label_hash
 from runcap.store._rows import RunRow
 
 CALL_KINDS = {
@@ -28,8 +29,11 @@ SORTS = {
 
 _END_OF_TIME = 1e12
 _SHORTEST_ID = 4
-# Only a run that others can join has calls with other labels than its own.
-_MAY_BE_SHARED = "kind = 'gateway' OR (runs.key IS NOT NULL AND kind <> 'agent')"
+_FEW_RUNS = 2000
+"""A label on more runs than this fills a page sooner if all runs are read, newest first."""
+_CLOCK_SLACK_SECONDS = 3600
+# Only a run that relays calls, or that others can join, has calls with other labels than its own.
+_MAY_BE_SHARED = "kind IN ('gateway', 'exec') OR (runs.key IS NOT NULL AND kind <> 'agent')"
 
 
 class Filter(NamedTuple):
@@ -158,7 +162,16 @@ def call_condition(wanted: Filter) -> Sql:
     return _joined("AND", [_of_calls(wanted), in_run])
 
 
-def _selects(columns: Iterable[str], wanted: Filter) -> list[Sql]:
+def _among_few(database: Database, wanted: Filter) -> Sql:
+    """Narrows the search to the runs that have one of its labels, if there are only a few."""
+    for name, value in wanted.labels:
+        values = (label_hash(name, value),)
+        if value and not database.rows(f"{CANDIDATES} LIMIT 1 OFFSET {_FEW_RUNS}", values):
+            return Sql(f"runs.id IN ({CANDIDATES})", values)
+    return Sql("")
+
+
+def _selects(database: Database, columns: Iterable[str], wanted: Filter) -> list[Sql]:
     """The matching runs that began in the period, and then those that began before it."""
     calls, runs, labels = _of_calls(wanted), _of_runs(wanted), _labelled("runs", wanted.labels)
     own_calls = _put("FROM calls WHERE run = runs.id AND {}", calls)
@@ -170,10 +183,15 @@ def _selects(columns: Iterable[str], wanted: Filter) -> list[Sql]:
         f"({{}}) OR ((({{}}) OR {_MAY_BE_SHARED}) AND EXISTS (SELECT 1 {{}}))", by_itself, labels, own_calls
     )
     in_period = Sql("started >= ? AND started < ?", (wanted.since, wanted.until))
-    conditions = [_joined("AND", [in_period, runs, matches])]
+    few = _among_few(database, wanted)
+    conditions = [_joined("AND", [few, in_period, runs, matches])]
     if wanted.since:
-        earlier = _put("NOT ({}) AND id IN (SELECT run FROM calls WHERE {})", in_period, calls)
-        conditions.append(_joined("AND", [earlier, runs]))
+        if few.text:  # Every call touches its run, which spares looking at the calls of most of them.
+            touched = Sql("touched >= ?", (wanted.since - _CLOCK_SLACK_SECONDS,))
+            has_called = _put("{} AND {} AND EXISTS (SELECT 1 {})", few, touched, own_calls)
+        else:
+            has_called = _put("id IN (SELECT run FROM calls WHERE {})", calls)
+        conditions.append(_joined("AND", [_put("NOT ({})", in_period), has_called, runs]))
     return [_put("{} FROM runs WHERE {}", select, condition) for condition in conditions]
 
 
@@ -197,18 +215,18 @@ def find_runs(
 ) -> Iterator[FoundRun]:
     """In constant memory. `sort` is one of `SORTS`."""
     most = None if count is None else skip + count
-    for row in islice(_stream(database, _selects(RunRow._fields, wanted), sort, most), skip, most):
+    for row in islice(_stream(database, _selects(database, RunRow._fields, wanted), sort, most), skip, most):
         yield FoundRun(RunRow(*row[:-1]), int(row[-1]))
 
 
 def run_costs(database: Database, wanted: Filter) -> Iterator[RunCost]:
     """The same runs as `find_runs` gives, in no order."""
-    return map(RunCost._make, database.stream(*_union(_selects(RunCost._fields[:-1], wanted))))
+    return map(RunCost._make, database.stream(*_union(_selects(database, RunCost._fields[:-1], wanted))))
 
 
 def count_runs(database: Database, wanted: Filter) -> int:
     [(count,)] = database.stream(
-        *_put("SELECT count(*) FROM ({}) AS found", _union(_selects(["id"], wanted)))
+        *_put("SELECT count(*) FROM ({}) AS found", _union(_selects(database, ["id"], wanted)))
     )
     return int(count)
 
