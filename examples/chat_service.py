@@ -3,8 +3,8 @@
     pip install fastapi uvicorn
     ADMIN_TOKEN=choose-one uvicorn chat_service:app --workers 2
 
-docs/tenants.md explains it. The `x-customer` header stands in for your own login: never let a client
-name the customer who pays.
+docs/guides/service.md explains it. The `x-customer` header stands in for your own login: never let a
+client name the customer who pays.
 """
 
 import os

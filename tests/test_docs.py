@@ -13,11 +13,12 @@ from runcap._settings import load_settings
 from runcap.cli import build_app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # The frameworks have an environment of their own, in which examples/test.sh runs that page.
-RUN_ELSEWHERE = {"integrations.md"}
+# test_guides.py follows the guides.
+RUN_ELSEWHERE = {"integrations.md", *(page.name for page in PAGES if page.parent.name == "guides")}
 GIVEN = f"""
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -43,8 +44,9 @@ def blocks(page, language):
     ids=lambda page: page.name,
 )
 def test_a_pages_python_runs(provider, configure, page):
-    for settings in blocks(page, "toml") if page.name == "README.md" else ():
-        configure(settings)
+    for settings in blocks(page, "toml"):
+        if settings.startswith("# runcap.toml"):
+            configure(settings)
     code = "\n".join(blocks(page, "python"))
     stand_ins = {
         "http://127.0.0.1:8080": provider.url,
@@ -73,11 +75,11 @@ def test_commands_in_the_docs_exist_with_their_flags(page):
         line
         for language in ("sh", "console")
         for text in blocks(page, language)
-        for line in text.splitlines()
+        for line in text.replace("\\\n", "").splitlines()
     ]
     for line in lines:
         if found := re.match(r"(?:\$ )?(?:\w+=\S+ )*runcap (.*)", line):
-            words = shlex.split(found[1].split(" -- ")[0].rstrip("\\"), comments=True)
+            words = shlex.split(found[1].split(" -- ")[0], comments=True)
             command = get_command(build_app())
             while words and words[0] in getattr(command, "commands", ()):
                 command = command.commands[words.pop(0)]

@@ -161,7 +161,7 @@ def behind_nginx(tmp_path):
         subprocess.run(["openssl", *certificate.split(), *files], check=True, capture_output=True)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        manual = (Path(__file__).parents[2] / "docs/team.md").read_text()
+        manual = (Path(__file__).parents[2] / "docs/guides/team.md").read_text()
         recipe = re.search(r"```nginx\n(.*?)```", manual, re.S)[1]
         recipe = recipe.replace("listen 443", f"listen 127.0.0.1:{port}").replace(
             "/etc/ssl/private", str(tmp_path)

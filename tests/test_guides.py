@@ -1,0 +1,226 @@
+"""Each guide, followed as its reader would: the files are saved, and the commands print what is shown."""
+
+import csv
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from support import wait_until
+
+from runcap.testing import Reply
+
+ROOT = Path(__file__).parents[1]
+
+
+def without_figures(text):
+    """Ids, amounts, times and the widths of columns differ from one reader to the next."""
+    return re.sub(r" +", " ", re.sub(r"\b[0-9a-f]{12}\b|(\d+[hms]\b|\d+h\d+m|\d+(\.\d+)?)", "N", text))
+
+
+class Guide:
+    """A guide's code blocks. Its commands are taken in order, and none may be left out."""
+
+    def __init__(self, name, stack, stand_ins):
+        text = (ROOT / "docs/guides" / name).read_text()
+        for written, here in stand_ins.items():
+            assert written in text
+            text = text.replace(written, here)
+        self.blocks = re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S)
+        self.commands = []
+        for language, block in self.blocks:
+            if language == "sh":
+                self.commands += [(line, None) for line in block.replace("\\\n", "").splitlines()]
+            elif language == "console":
+                self.commands += re.findall(r"^\$ (.*)\n((?:[^$].*\n|\$\d.*\n)*)", block, re.M)
+        self._stack = stack
+
+    def save(self, name, starting=None):
+        """Add to that file the block which begins with its name in a comment, or with `starting`."""
+        [block] = [block for _, block in self.blocks if block.startswith(starting or f"# {name}\n")]
+        with Path(name).open("a") as file:
+            file.write(block)
+
+    def _next(self, starting):
+        command, shown = self.commands.pop(0)
+        assert command.startswith(starting), command
+        return command, shown
+
+    def run(self, starting, code=0):
+        """Run the next command. It must print what the guide shows, where "..." stands for anything."""
+        command, shown = self._next(starting)
+        done = subprocess.run(
+            ["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=120
+        )
+        assert done.returncode == code, done.stdout
+        if shown is not None:
+            parts = [re.escape(part.strip()) for part in without_figures(shown).split("...")]
+            assert re.fullmatch(".*".join(parts), without_figures(done.stdout).strip(), re.S), done.stdout
+        return done.stdout
+
+    def start(self, starting):
+        """Start the next command, and leave it running until the test ends."""
+        process = self._stack.enter_context(
+            subprocess.Popen(["bash", "-c", f"exec {self._next(starting)[0]}"])
+        )
+        self._stack.callback(process.terminate)
+        return process
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
+    with ExitStack() as stack:
+        yield lambda name, stand_ins=None: Guide(name, stack, stand_ins or {})
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for_port(port, process):
+    def is_open():
+        assert process.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_until(is_open)
+
+
+def rows(name):
+    return list(csv.DictReader(Path(name).read_text().splitlines()))
+
+
+@pytest.fixture
+def no_key(monkeypatch):
+    """What the first guide tells a reader who has no key to do."""
+    command = [sys.executable, ROOT / "examples/fake_provider.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        while export := re.fullmatch(r"export (\w+)=(.*)\n", process.stdout.readline()):
+            monkeypatch.setenv(*export.groups())
+        yield
+        process.send_signal(2)
+
+
+def test_capping_a_script(no_key, follow, command):
+    guide = follow("script.md")
+    guide.save("facts.py")
+    guide.run("python facts.py", code=1)
+    assert 0.08 < json.loads(command("report", "--json").out)["usd"] <= 0.10
+    guide.save("topics.py")
+    guide.run("python topics.py")
+    assert "rivers" in guide.run("runcap report")
+    guide.save("runcap.toml")
+    guide.run("runcap limits")
+    guide.run("python topics.py", code=1)
+    assert 0.25 < json.loads(command("report", "--json").out)["usd"] <= 0.30
+    assert not guide.commands
+
+
+def test_a_web_service(provider, follow):
+    provider.script = Reply("Hello.", output_tokens=400)
+    port = free_port()
+    guide = follow("service.md", {"8000": str(port)})
+    guide.save("runcap.toml")
+    guide.save("app.py")
+    wait_for_port(port, guide.start("uvicorn"))
+    guide.run("curl -s -X POST")
+    first_call = provider.bill
+    assert json.loads(guide.run("curl"), parse_float=Decimal) == {"left_usd": 1 - first_call}
+    guide.run("runcap limits set")
+    assert json.loads(guide.run("curl"), parse_float=Decimal) == {"left_usd": 20 - first_call}
+    guide.run("runcap limits set")
+    assert guide.run("curl -s -X POST").endswith(" 402")
+    guide.run("runcap limits credit")
+    assert guide.run("curl -s -X POST").endswith(" 200")
+    guide.save("billing.py")
+    assert "$504.99 left" in guide.run("python billing.py")
+    guide.run("runcap report")
+    guide.run("runcap log")
+    assert sum(Decimal(row["usd"]) for row in rows("spend.csv")) == provider.bill == 2 * first_call
+    assert [bool(row["request_id"]) for row in rows("acme.csv")] == [True]
+    assert not guide.commands
+
+
+@pytest.fixture
+def webhook():
+    """Its URL, and the kinds of the alerts that it has been sent."""
+    kinds = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            kinds.append(json.loads(self.rfile.read(int(self.headers["content-length"])))["kind"])
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/hook", kinds
+        server.shutdown()
+
+
+# It stands in for Claude Code, which benchmarks/coding_agents.py runs. The night's task takes it 40 calls.
+CODING_AGENT = """#!/bin/bash
+[[ "$*" == *Split* ]] && calls=40 || calls=1
+for step in $(seq $calls); do
+    curl --silent --fail --output /dev/null "$ANTHROPIC_BASE_URL/v1/messages" \\
+        -H "x-api-key: $ANTHROPIC_API_KEY" -H "content-type: application/json" \\
+        -d '{"model": "claude-opus-5-5", "max_tokens": 16000, "speed": "fast",
+             "messages": [{"role": "user", "content": "Step '$step'"}]}' || exit
+done
+"""
+
+
+def test_an_overnight_run(provider, follow, webhook, command, monkeypatch, tmp_path):
+    provider.script = Reply("Working.", output_tokens=15_000)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/claude").write_text(CODING_AGENT)
+    (tmp_path / "bin/claude").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    url, alerts = webhook
+    guide = follow("overnight.md", {"https://example.com/hook": url})
+    guide.run("runcap init")
+    guide.save("runcap.toml", starting="[alerts]")
+    guide.run("runcap alerts --test")
+    night = guide.start("runcap exec")
+    wait_until(lambda: "limit" in alerts or night.poll() is not None)
+    guide.run("runcap status")
+    assert (19 < provider.bill <= 22, "threshold" in alerts) == (True, True)
+    guide.run("runcap raise")
+    assert night.wait() == json.loads(Path("night.json").read_text())["exit_code"] == 0
+    assert command("status", "refactor").out.endswith("It is completed.\n")
+    guide.run("runcap exec")
+    assert json.loads(command("runs", "refactor", "--json").out)["usd"] == pytest.approx(float(provider.bill))
+    guide.run("runcap exec")
+    assert json.loads(Path("summary.json").read_text())["steps"] == 1
+    assert not guide.commands
+
+
+def test_a_queue_of_jobs(provider, follow):
+    guide = follow("queue.md")
+    guide.save("briefs.py")
+    guide.save("runcap.toml")
+    guide.run("runcap submit")
+    guide.save("tasks.csv", starting="task,key")
+    guide.run("runcap submit")
+    guide.run("runcap stop")
+    guide.run("runcap worker")
+    assert len(list(Path().glob("brief-*.txt"))) == 2
+    guide.run("runcap dead")
+    guide.run("runcap dead retry")
+    guide.run("runcap worker")
+    guide.run("runcap status")
+    assert len(list(Path().glob("brief-*.txt"))) == len(provider.requests) == 3
+    assert not guide.commands
