@@ -43,15 +43,11 @@ UNBOUNDED_TYPES = re.compile(
     r"|.*video_.*|image|video"
 )
 # The objects that are not looked into: the user's own data, and plain records of what has happened.
-NOT_LOOKED_INTO = """input_schema arguments removed_tools parameters parametersJsonSchema responseSchema
-    response inputSchema json input metadata billing_policy fallback_credit_token transformations tabs
-    state_changes from to configs trigger keep clear_at_least policy voice allowed_tools format
-    annotations logprobs agent caller action actions operation pending_safety_checks
-    acknowledged_safety_checks outcome error skills remove reference storage_routing executableCode
-    codeExecutionResult toolCall toolResponse partialArgs videoMetadata audioMetadata documentMetadata
-    imageMetadata speechMetadata retrievalConfig speechConfig text processing result tool_choice
-    speech_config webhook_config s3Location citations citationsContent reasoningText toolChoice textFormat
-    additionalModelRequestFields"""
+NOT_LOOKED_INTO = """input_schema arguments parameters responseSchema response metadata tabs state_changes
+    from to annotations logprobs agent caller action actions operation pending_safety_checks
+    acknowledged_safety_checks outcome error executableCode codeExecutionResult toolCall toolResponse
+    partialArgs speechMetadata processing result removed_tools s3Location citationsContent text latLng
+    voiceConfig multiSpeakerVoiceConfig speakers webhook_config policy input output"""
 
 
 def members(kind):
@@ -79,6 +75,10 @@ def unlisted(kind, holder, lists, seen):
         types = [name for name in within(fields.get("type")) if isinstance(name, str)]
         is_media = holder != "response_format" and {"image", "video"} & set(types)
         if types and not is_media and all(map(UNBOUNDED_TYPES.fullmatch, types)):
+            continue
+        if f"each_in_{holder}" in lists:
+            for inner in fields.values():
+                yield from unlisted(inner, f"each_in_{holder}", lists, seen)
             continue
         if holder not in lists:
             yield from () if holder in NOT_LOOKED_INTO.split() else [f"{holder}.*"]
@@ -152,6 +152,8 @@ def update(definition):
         (RESPONSES, update({"type": "function", "name": "read"}), True),
         (MESSAGES, tool(MESSAGES, allowed_callers=["direct", "code_execution_20260120"]), False),
         (MESSAGES, tool(MESSAGES, allowed_callers=["direct"]), True),
+        (MESSAGES, tool(MESSAGES, configs={"zoom": {"allowed_callers": ["code_execution"]}}), False),
+        (MESSAGES, tool(MESSAGES, configs={"zoom": {"enabled": True}, "type": {"enabled": True}}), True),
         (MESSAGES, {"resumption": {"type": "enabled", "token": "opaque"}}, False),
         (MESSAGES, tool(MESSAGES, input_schema={"properties": {"anything": {"at": "all"}}}), True),
         (RESPONSES, {"input": [HI[0] | {"internal_chat_message_metadata_passthrough": {"a": 1}}]}, True),
@@ -162,6 +164,8 @@ def update(definition):
             False,
         ),
         (CHAT, {"model": "local", "mirostat": 2, "chat_template_kwargs": {"enable_thinking": True}}, True),
+        (CHAT, {"model": "local", "use_beam_search": True}, True),
+        (CHAT, {"model": "local", "enable_search": True}, False),
         (CHAT, {"model": "gpt-oss-20b", "typical_p": 0.9}, True),
     ],
     ids=lambda value: str(value)[:70],

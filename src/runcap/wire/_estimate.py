@@ -93,8 +93,9 @@ class SafeFields:
     """The fields that are known to add nothing to a bill beyond their own bytes.
 
     Each keyword names the field, or the fields joined by `__`, that hold an object, and lists what that
-    object may have. `body` is the top level. `mode=a|b` allows only those values. The value of a field that
-    has no list of its own is not looked into: it is a plain value, or the user's own data, such as a schema.
+    object may have. `body` is the top level, and `each_in_x` is for the values of the map `x`. `mode=a|b`
+    allows only those values. The value of a field that has no list of its own is not looked into: it is a
+    plain value, a record of what has happened, or the user's own data, such as a schema.
     """
 
     def __init__(self, **lists: str) -> None:
@@ -130,6 +131,8 @@ class SafeFields:
             given = item if isinstance(item, list) else (item,)
             if values is None or (values and any(one not in values for one in given)):
                 return str(name)
+            if isinstance(item, dict) and (each := f"each_in_{name}") in self.lists:
+                name, item = each, list(item.values())
             if name in self.lists and not isinstance(item, str) and (inner := self.first_unknown(name, item)):
-                return f"{name}.{inner}"
+                return f"{name.removeprefix('each_in_')}.{inner}"
         return None

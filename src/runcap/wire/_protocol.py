@@ -31,6 +31,8 @@ _COSTLY_FIELDS = {
     "cached_content": "it uses content stored by the provider",
     "multi_agent": "it lets the provider run agents of its own",
 }
+_SEARCH_FIELD = re.compile(r"(^|(?<!beam)_)search(_|$)")
+"""Each host names its own field for web searches. A beam search is only a way of sampling."""
 
 
 class Deltas:
@@ -152,7 +154,7 @@ class Protocol(ABC):
         for key, value in fields.items():
             if key in _COSTLY_FIELDS and value and key not in self.safe_fields.lists["body"]:
                 estimate.unbounded = _COSTLY_FIELDS[key]
-            elif "search" in key.split("_") and value is not None and value is not False:
+            elif _SEARCH_FIELD.search(key) and value is not None and value is not False:
                 estimate.unbounded, estimate.searches = f"it lets the provider search ({key:.40})", 1
         if searches_by_itself(model.name):
             estimate.unbounded, estimate.searches = "its model searches the web", 1

@@ -39,11 +39,16 @@ _SAFE = SafeFields(
         eager_input_streaming extra_content provider_specific_fields""",
     function__functions__function_call__custom="""name description parameters strict format arguments input
         parsed_arguments""",
+    allowed_tools="mode tools",
+    format="grammar",
+    grammar="definition syntax",
     response_format="json_schema",
     json_schema="name description schema strict",
     reasoning__thinking="effort enabled exclude max_tokens budget_tokens text",
     prediction="content",
     moderation="model policy",
+    policy="input output",
+    voice="id",
     prompt_cache_options__prompt_cache_breakpoint__cache_control="mode ttl",
     stream_options="include_usage include_obfuscation",
 )

@@ -41,17 +41,22 @@ _SAFE = SafeFields(
     inlineData__fileData="data fileUri mimeType displayName",
     functionCall__functionResponse="id name args partialArgs response parts willContinue scheduling",
     mediaResolution="level",
+    videoMetadata__audioMetadata__documentMetadata__imageMetadata="""startOffset endOffset fps startPage
+        endPage contentLayers referenceType""",
     tools="functionDeclarations computerUse",
     functionDeclarations="""name description parameters parametersJsonSchema response responseJsonSchema
         behavior""",
     computerUse="environment excludedPredefinedFunctions disabledSafetyPolicies",
     toolConfig="functionCallingConfig retrievalConfig includeServerSideToolInvocations",
+    retrievalConfig="languageCode latLng",
     functionCallingConfig="mode allowedFunctionNames streamFunctionCallArguments",
     generationConfig="""maxOutputTokens candidateCount temperature topP topK seed stopSequences logprobs
         responseLogprobs presencePenalty frequencyPenalty responseMimeType responseSchema responseJsonSchema
         responseFormat responseModalities mediaResolution thinkingConfig speechConfig audioTimestamp
         enableEnhancedCivicAnswers""",
     responseFormat="text",
+    text="mimeType schema",
+    speechConfig="languageCode voiceConfig multiSpeakerVoiceConfig textNormalization",
     thinkingConfig="includeThoughts thinkingBudget thinkingLevel",
     safetySettings="category method threshold",
     cacheControl="mode",

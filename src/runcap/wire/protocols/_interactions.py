@@ -27,6 +27,9 @@ _SAFE = SafeFields(
         excluded_predefined_functions disabled_safety_policies""",
     generation_config="""max_output_tokens temperature top_p seed stop_sequences thinking_level
         thinking_summaries tool_choice stream_function_call_arguments speech_config""",
+    tool_choice="allowed_tools",
+    allowed_tools="mode tools",
+    speech_config="language voice speaker speakers text_normalization",
     response_format="""mime_type schema sample_rate bit_rate delivery properties required items title
         description""",
     safety_settings="threshold method",

@@ -35,6 +35,8 @@ _SAFE = SafeFields(
     tools__definition="""name description input_schema input_examples strict cache_control defer_loading
         eager_input_streaming allowed_callers=direct configs max_characters max_wait_seconds enable_zoom
         display_width_px display_height_px display_number""",
+    each_in_configs="enabled defer_loading",
+    transformations="oversized_image",
     tool_choice="name disable_parallel_tool_use",
     thinking="budget_tokens display block_binding",
     block_binding="prefix_mismatch_behavior",
@@ -44,6 +46,9 @@ _SAFE = SafeFields(
     cache_control="ttl scope",
     context_management="edits",
     edits="trigger keep clear_at_least clear_tool_inputs exclude_tools instructions pause_after_compaction",
+    trigger__keep__clear_at_least="value category",
+    billing_policy="bill_to",
+    fallback_credit_token="mode token",
     thread__diagnostics="previous_message_id",
     resumption="",
 )

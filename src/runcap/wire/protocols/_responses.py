@@ -34,6 +34,7 @@ _SAFE = SafeFields(
         allowed_callers=direct execution environment display_width display_height add remove replace
         input_schema annotations""",
     add__replace="definition reference",
+    remove__reference__skills="name namespace description path",
     environment="skills container_id",
     reasoning="effort summary generate_summary context mode=standard",
     text="format verbosity",
@@ -44,6 +45,7 @@ _SAFE = SafeFields(
     context_management="compact_threshold",
     conversation="id",
     moderation="model policy",
+    storage_routing="routing_key",
     image="context_compression",
     access_programs="cyber=standard",
 )
