@@ -261,6 +261,9 @@ class AlertSettings(_Table):
     """A feature that has spent less this hour is no spike."""
 
 
+_FOLLOWED_TABLES = ("prices", "hosts", "gate", "breaker")
+
+
 class Settings(_Table):
     timezone: Annotated[str, AfterValidator(_zone)] | None = None
     tenant_labels: tuple[str, ...] = ("user", "customer", "tenant")
@@ -282,7 +285,14 @@ class Settings(_Table):
 
     def limits_now(self) -> tuple[Limit, ...]:
         """The limits that the same files hold now, so that an edit binds a run that is already open."""
-        return files.limits_now() if (files := self._files) else self.limits
+        return files.now().limits if (files := self._files) else self.limits
+
+    def edited(self) -> Self:
+        """With the tables that judge a call as the same files hold them now, since refusals advise edits."""
+        now = self._files.now() if self._files else self
+        if now.prices is self.prices:
+            return self
+        return self.model_copy(update={name: getattr(now, name) for name in _FOLLOWED_TABLES})
 
     def without_edits(self) -> Self:
         """A copy whose limits stay as they are, for a process that judges each edit itself."""
@@ -375,27 +385,27 @@ def load_settings() -> Settings:
 
 
 class _Files:
-    """The files behind one `Settings`, and the last limits that they were seen to hold."""
+    """The files behind one `Settings`, and the last good settings that they were seen to hold."""
 
-    def __init__(self, paths: tuple[Path, ...], stamps: tuple[Stamp, ...], limits: tuple[Limit, ...]) -> None:
-        self._paths, self._stamps, self._limits = paths, stamps, limits
+    def __init__(self, paths: tuple[Path, ...], stamps: tuple[Stamp, ...], settings: Settings) -> None:
+        self._paths, self._stamps, self._settings = paths, stamps, settings
         self._problem = ""
 
-    def limits_now(self) -> tuple[Limit, ...]:
+    def now(self) -> Settings:
         """A file that is broken or gone, as in the middle of an edit, neither ends a run nor frees it."""
         try:
             stamps = tuple(_stamps(self._paths))
             if stamps != self._stamps:
-                for path in {stamp[0] for stamp in self._stamps} - {stamp[0] for stamp in stamps if stamp[1]}:
-                    if any(limit.source == str(path) for limit in self._limits):
-                        raise UsageError(f"{path} is gone or empty.")
-                self._limits = _combine(self._paths, stamps).limits
+                before, after = ({one[0] for one in some if one[1]} for some in (self._stamps, stamps))
+                for path in before - after:
+                    raise UsageError(f"{path} is gone or empty.")
+                self._settings = _combine(self._paths, stamps)
                 self._stamps = stamps
         except UsageError as problem:
             if str(problem) != self._problem:
                 self._problem = str(problem)
                 log.warning("Runs that are open keep the limits that they had. %s", problem)
-        return self._limits
+        return self._settings
 
 
 def _stamps(paths: Iterable[Path]) -> Iterator[Stamp]:
@@ -435,7 +445,7 @@ def _combine(paths: tuple[Path, ...], files: tuple[Stamp, ...]) -> Settings:
     settings = Settings(**merged, limits=tuple(limits))
     settings._users_webhook = next((one.alerts.webhook for one in read.values()), None)
     settings._overruled = tuple(overruled)
-    settings._files = _Files(paths, files, settings.limits)
+    settings._files = _Files(paths, files, settings)
     return settings
 
 

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from guarded import bare, post, refusal
 from support import cli
 
 import runcap
@@ -61,6 +63,19 @@ def test_frozen_limits(project, call, spend, monkeypatch):
         assert call(1) is None and spend(1) is None
         project("app", 3)
         assert spend(0.25).limit_usd == 3
+
+
+def test_the_edits_that_refusals_advise_work_inside_an_open_run(project, monkeypatch):
+    monkeypatch.chdir(project("app", 50))
+    with runcap.cap() as run, bare() as http:
+        assert refusal(post, http, model="new").reason == "unpriced"
+        assert refusal(http.post, "/v1/images/generations").reason == "unmetered"
+        path = project("app", 50, "[prices.new]\ninput = 0\noutput = 7") / "runcap.toml"
+        path.write_text(path.read_text().replace("gate = {", 'gate = { allow_unmetered = ["images"],'))
+        with runcap.cap():
+            post(http, model="new")
+        http.post("/v1/images/generations")
+    assert run.usd == Decimal("0.00007")
 
 
 @pytest.mark.parametrize("text", ["[[limits]]\nper = ", "", None])

@@ -225,6 +225,8 @@ async def capture(request: Caught[Response], guard: Guard | None) -> Metered[Res
     run, own_run = pin.run if pin else current_run(), None
     try:
         host = url.hostname or ""
+        if run:
+            run.settings = run.settings.edited()
         settings = run.settings if run else load_settings()
         endpoint = metered_endpoint(settings, request.method, host, request.port, url.path, request.headers)
         if endpoint is None:
