@@ -56,3 +56,11 @@ def test_a_rejection_inside_a_stream_is_a_wall_too(fake):
     with runcap.cap(steps=25) as run:
         assert refusal(insist, bare(transport=httpx2.MockTransport(reject))).reason == "loop"
     assert len(run.calls) < 30
+
+
+def test_redirects_are_no_wall(fake):
+    moved = httpx2.MockTransport(lambda request: httpx2.Response(307, headers={"location": fake.url}))
+    with runcap.cap(), bare(transport=moved) as http:
+        # Calls that are made at once all meet the redirect before any of them is answered.
+        assert {post(http).status_code for _ in range(30)} == {307}
+        assert post(bare()).is_success

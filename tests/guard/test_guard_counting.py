@@ -109,6 +109,21 @@ def test_a_count_that_fails_falls_back_on_bytes(fake, fault):
     assert fake.requests[0].output_cap < 1_000
 
 
+def test_one_dropped_count_keeps_no_later_call_from_being_counted(fake):
+    def answer(request):
+        paths.append(request.url.path)
+        if len(paths) == 1:
+            raise httpx2.RemoteProtocolError("Server disconnected without sending a response.")
+        return network.handle_request(request)
+
+    paths, network = [], httpx2.HTTPTransport()
+    with bare(transport=httpx2.MockTransport(answer)) as http, network:
+        with runcap.cap(usd="0.25"):
+            refusal(post, http, text=noise(21_000))
+        with runcap.cap(usd="0.25"):
+            assert post(http, text=noise(21_000)).is_success
+
+
 def test_a_host_whose_count_proved_low_is_not_asked_again(fake, caplog):
     fake.counting = 0.5
     with runcap.cap(usd="0.25") as run:

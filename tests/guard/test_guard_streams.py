@@ -105,6 +105,13 @@ def test_one_drop(stopping, fault):
     assert stopping.bill <= run.usd <= stopping.bill + slack_for(run.calls[:1])
 
 
+def test_a_proxys_error_page_in_place_of_a_stream_is_charged_like_a_drop(stopping):
+    proxy = httpx2.MockTransport(lambda request: httpx2.Response(502, html="<h1>Bad gateway</h1>"))
+    with runcap.cap(usd=2) as run:
+        assert post(bare(transport=proxy), 200_000, stream=True).status_code == 502
+    assert 0 < run.usd <= slack_for(run.calls)
+
+
 def test_each_choice_may_have_been_written(stopping):
     with runcap.cap() as run:
         create(client_for(stopping, "openai"), "openai-chat", cap=64_000, stream=True, n=3).close()

@@ -121,6 +121,14 @@ def test_a_store_may_have_any_name(fake, tmp_path, monkeypatch, name):
     assert (tmp_path / name).stat().st_size
 
 
+@pytest.mark.parametrize("start", ["", "postgresql:/", "postgres:", "mysql://", "postgresql+psycopg://"])
+def test_a_mistyped_address_does_not_become_a_file(fake, monkeypatch, start):
+    monkeypatch.setenv("RUNCAP_STORE", f"{start}ada:hunter2@127.0.0.1:9/spend")
+    with pytest.raises(runcap.UsageError, match="postgresql://") as error:
+        capped_call()
+    assert "hunter2" not in str(error.value) and os.listdir() == ["runcap.toml"]
+
+
 def test_a_folder_is_no_store(fake, tmp_path, monkeypatch):
     monkeypatch.setenv("RUNCAP_STORE", str(tmp_path))
     assert refusal(capped_call).reason == "store"

@@ -155,7 +155,7 @@ class Attempt:
         if self.outcome == Outcome.PENDING:
             reply, status = self.meter.reply(), self.meter.status
             await self._settle(_outcome_of(status, reply), reply)
-            if reply.error:
+            if reply.error and not 300 <= status < 400:  # A redirect is no rejection.
                 self._learn_from_rejection(status, reply)
             if reply.whole and reply.ending == Ending.TRUNCATED and self._hold.verdict.lowered_by:
                 raise await self.run.store.do(self._io, lambda: self._cut_short(reply))
@@ -224,7 +224,7 @@ class Attempt:
         """Whether this is an interrupted stream whose cost is limited by the time that it was open."""
         if self.run.settings.gate.interrupted_streams == "hold" or reply.whole or not self.call.bounded:
             return False
-        if self.meter is None:
+        if self.meter is None or self.meter.status in _PROXY_STATUSES:
             return self.request.stream and self.request.stops_when_closed
         return self.meter.is_stream and (self.request.stops_when_closed or reply.error is not None)
 

@@ -12,6 +12,7 @@ log = logging.getLogger("runcap")
 _NO_SUCH_ENDPOINT = frozenset({200, 404, 405, 501})
 """The statuses of a reply with no count that show this. Some servers answer 200 at any path."""
 _PAUSE_SECONDS = 600
+_SILENT_SECONDS = 1
 _SILENT_PAUSE_SECONDS = 30
 _MOST_PAUSES = 1_024
 _ESTIMATE_ERROR = 1.4
@@ -56,10 +57,12 @@ class TokenCounter:
         send, self._send = self._send, None
         if send is None or (call := self._request.count_call()) is None:
             return
+        began = time.monotonic()
         reply = await send(call)
         if reply and reply.status == 200 and self._request.take_count(reply.body):
             return
-        if reply is None or reply.status in _NO_SUCH_ENDPOINT:
+        # A connection that failed at once kept nobody waiting, and the next count may well succeed.
+        if reply.status in _NO_SUCH_ENDPOINT if reply else time.monotonic() - began >= _SILENT_SECONDS:
             seconds = _PAUSE_SECONDS if reply else _SILENT_PAUSE_SECONDS
             if len(_paused_until) >= _MOST_PAUSES:
                 _paused_until.clear()

@@ -26,6 +26,9 @@ from runcap.store._sqlite import SQLite
 
 T = TypeVar("T")
 
+_NO_FILE = re.compile(r"://|^:memory:$|^(postgres\w*:/*)?[^/\\]*:[^/\\]*@")
+"""A URL, or one that has lost part of its start. As a file's name, its password would be printed."""
+
 _POSTGRES_URL = re.compile(r"postgres(ql)?://", re.IGNORECASE)
 _KEYWORDS = re.compile(
     r"(?![./~\\]|\w:).*?\b(host|hostaddr|dbname|user|password|service)\s*=", re.IGNORECASE | re.DOTALL
@@ -73,7 +76,7 @@ def store_location() -> str:
         return str(platformdirs.user_data_path("runcap") / "runcap.db")
     if is_postgres(named):
         return named
-    if "://" in named or named == ":memory:":
+    if _NO_FILE.search(named):
         raise UsageError("RUNCAP_STORE must be a file's path or a URL that starts with postgresql://.")
     return pinned_path("RUNCAP_STORE")
 
