@@ -95,6 +95,28 @@ def test_the_readmes_exec_line_caps_a_program(provider):
     assert (done.returncode, "of $5.00" in done.stderr, len(provider.requests)) == (0, True, 1)
 
 
+def test_the_readme_gives_the_test_command_that_ci_runs():
+    assert "make test" in blocks(PAGES[0], "sh")[0].splitlines()
+    assert "make test" in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def test_the_readmes_figures_are_those_of_the_pages_that_it_links():
+    rows = re.findall(r"^\| \[.*?\]\((docs/\w+\.md)[^|]*(\|.*)", PAGES[0].read_text(), re.M)
+    for name, cells in rows:
+        measured = {float(figure) for figure in re.findall(r"\d+(?:\.\d+)?", (ROOT / name).read_text())}
+        for figure in re.findall(r"\d+(?:\.\d+)?", cells):
+            digits = len(figure.partition(".")[2])
+            assert float(figure) in {round(one, digits) for one in measured}, (name, figure)
+    assert rows
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [path for folder in ("src", "examples", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in files for name in re.findall(r"\bdocs/[\w/]+\.md", path.read_text())}
+    assert named
+    assert {name for name in named if not (ROOT / name).exists()} == set()
+
+
 @each_page
 def test_links_lead_to_a_file_and_a_heading(page):
     for target in re.findall(
