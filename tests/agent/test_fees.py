@@ -3,16 +3,19 @@
 import asyncio
 import functools
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from decimal import Decimal
 
+import httpx2
 import pytest
+from guarded import arrived, bare, post, refusal
 from support import agent_on, cli, drive, each_mode, endless, python
 
 import runcap
 from runcap import Budget, Stopped, UsageError
-from runcap.testing import ToolCall
+from runcap.testing import Reply, ToolCall
 
 
 def fees(run):
@@ -104,6 +107,31 @@ def test_a_fee_is_charged_once_for_each_execution_however_the_tool_is_called(pro
         asyncio.run(wrapped("q"))
         asyncio.run(search("q", "a"))
     assert fees(run) == [("search", Decimal("0.01"))] * 3
+
+
+def test_async_code_can_wait_for_a_call_that_holds_the_money(provider):
+    @runcap.tool(usd="0.6")
+    async def search() -> str:
+        return "found"
+
+    async def main(run):
+        async with bare(httpx2.AsyncClient) as http:
+            call = asyncio.create_task(post(http, cap=45_000, model="claude-opus-5-5"))
+            await arrived(provider, 1)
+            stop = refusal(runcap.charge, "0.3", "scrape")
+            assert "await asyncio.to_thread(runcap.charge" in stop.message and not run.stopped
+            waiting = asyncio.gather(search(), asyncio.to_thread(runcap.charge, "0.3", "scrape"))
+            await asyncio.wait([waiting], timeout=0.2)
+            assert not waiting.done()
+            answer.set()
+            await call
+            assert await waiting == ["found", None]
+
+    answer = threading.Event()
+    provider.script = Reply("Done.", gate=answer)
+    with runcap.cap(usd=1) as run:
+        asyncio.run(main(run))
+    assert run.usd == provider.bill + Decimal("0.9")
 
 
 def test_under_exec_a_charge_counts_against_its_cap(provider):

@@ -3,6 +3,7 @@
 from runcap import alerts, telemetry
 from runcap._io import IO
 from runcap._status import Basis, Outcome, Reason
+from runcap.gate import _refusals
 from runcap.gate._ceilings import Demand, Need
 from runcap.gate._hold import Claim, hold, new_call_id, released_on_error
 from runcap.gate._queue import wake_queues
@@ -16,8 +17,9 @@ async def charge_fee(run: LiveRun, io: IO, nanos: int, name: str, *, may_wait: b
     claim = Claim(demand, FEE, "", name, Reason.SECONDS if run.is_watched_overdue() else None)
     store, call_id = run.store, new_call_id()
     seconds = run.settings.gate.wait_seconds if may_wait else 0
+    crowded = _refusals.crowded if may_wait else _refusals.crowded_on_event_loop
     with released_on_error(run, call_id):
-        held = await hold(run, io, call_id, lambda: claim, seconds, keeps_order=False)
+        held = await hold(run, io, call_id, lambda: claim, seconds, keeps_order=False, crowded=crowded)
 
     def settle() -> None:
         if settled := store.ledger.settle(call_id, Charge(Outcome.OK, Basis.REPORTED, nanos)):

@@ -13,7 +13,7 @@ from runcap._errors import Stopped
 from runcap._io import IO
 from runcap._status import Basis, Outcome, Reason
 from runcap.gate import _refusals
-from runcap.gate._ceilings import Demand
+from runcap.gate._ceilings import Ceiling, Demand
 from runcap.gate._decide import Count, Crowd, Go, Refuse, SearchLess, Wait, decide
 from runcap.gate._gateways import chain_for, labels_for
 from runcap.gate._queue import Waiter, charge_stranded
@@ -82,6 +82,7 @@ async def hold(
     limit_searches: Callable[[int], None] | None = None,
     *,
     keeps_order: bool = True,
+    crowded: Callable[[Ceiling, str, float], Stopped] = _refusals.crowded,
 ) -> Hold:
     """Hold the most that the attempt can cost, or raise `Stopped`.
 
@@ -126,7 +127,7 @@ async def hold(
                 await count()
                 continue
             if not patient:
-                raise _refusals.crowded(answer.ceiling, run.id, time.monotonic() - began)
+                raise crowded(answer.ceiling, run.id, time.monotonic() - began)
             if seen not in (None, answer.ceiling.settled):
                 waiter.note_progress()
             elif time.monotonic() - (moved := max(began, waiter.moved_at)) > 1:

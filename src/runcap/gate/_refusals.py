@@ -54,6 +54,14 @@ def crowded(ceiling: Ceiling, run_id: str, seconds: float) -> Stopped:
     return _with_figures(message, ceiling, run_id)
 
 
+def crowded_on_event_loop(ceiling: Ceiling, run_id: str, seconds: float) -> Stopped:
+    message = (
+        f"Calls in flight hold {_amount(ceiling, ceiling.held)} of the limit, and runcap.charge() cannot wait"
+        " for them on an event loop's thread. Write: await asyncio.to_thread(runcap.charge, usd, name)"
+    )
+    return _with_figures(message, ceiling, run_id)
+
+
 def latched(latch: Latch) -> Stopped:
     message = STOPPED_ALL if latch.name == ALL else f"The standing limit {latch.name!r} was reached. {_RESET}"
     return Stopped(message, Reason(latch.reason), latch.scope)

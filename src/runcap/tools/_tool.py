@@ -8,10 +8,11 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 import runcap
 from runcap._errors import Stopped, UsageError
+from runcap._io import ASYNC
 from runcap._money import Dollars, parse_usd
 from runcap._status import Reason
 from runcap._text import canonical
@@ -105,20 +106,34 @@ class FunctionTool(Tool, Generic[P, R]):
         self.__wrapped__ = function
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        # A tool that wraps another with a fee leaves the charging to that one.
-        if self.usd is not None and not any(
-            isinstance(one, Tool) and one.usd is not None for one in self._layers
-        ):
-            self._charge(self.usd)
-        return self._function(*args, **kwargs)
+        call = functools.partial(self._function, *args, **kwargs)
+        if not self._take_fee():
+            return call()
+        if self.is_async:
+            return cast(R, self._charge_and_await(call))
+        self._charge()
+        return call()
 
-    def _charge(self, usd: Decimal) -> None:
-        """For a call from the user's own code. Outside any run, the tool is an ordinary function."""
+    def _take_fee(self) -> bool:
+        """Whether this call is to be charged here. An agent's prepayment covers one call."""
+        # A tool that wraps another with a fee leaves the charging to that one.
+        if self.usd is None or any(isinstance(one, Tool) and one.usd is not None for one in self._layers):
+            return False
         if isinstance(paid := prepaid.get(), FunctionTool) and paid._layers[-1] is self._layers[-1]:
             prepaid.set(None)
-            return
+            return False
+        return True
+
+    async def _charge_and_await(self, call: Callable[[], Any]) -> Any:
+        """The fee may have to wait for calls that need this event loop, so it is charged from a thread."""
+        await ASYNC.aside(self._charge)
+        return await call()
+
+    def _charge(self) -> None:
+        """For a call from the user's own code. Outside any run, the tool is an ordinary function."""
+        assert self.usd is not None
         try:
-            runcap.charge(usd, self.name)  # as the user would, since this package knows nothing of the gate
+            runcap.charge(self.usd, self.name)  # This package knows nothing of the gate.
         except Stopped as stop:
             if stop.reason != Reason.NO_RUN:
                 raise
