@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import json
 import socket
@@ -182,6 +183,15 @@ def test_a_stream_that_is_dropped_unread_ends_its_own_run(fake):
     requests.post(f"{fake.url}/v1/messages", json=body(stream=True), stream=True)
     gc.collect()
     wait_until(lambda: not holds() and next(open_store().runs.latest()).ended)
+
+
+def test_a_copy_of_a_guarded_session_is_guarded(fake):
+    import requests
+
+    session = runcap.guard(requests.Session())
+    with runcap.cap(usd=0):
+        for twin in (copy.copy(session), copy.deepcopy(copy.copy(session))):
+            assert refusal(twin.post, f"{fake.url}/v1/messages", json=body()).reason == "usd"
 
 
 def test_retries_inside_urllib3_are_each_held(fake):

@@ -140,5 +140,11 @@ def guarded(session: Any, guard: Guard) -> Any:
         session = clone(session, close=lambda: None)
     elif "get_adapter" in vars(session):
         return session
-    session.get_adapter = lambda url: _GuardedAdapter(type(session).get_adapter(session, url), guard)
+    session.get_adapter = partial(_get_adapter, session, guard)
+    # A copied or pickled session keeps only the attributes that are listed here.
+    session.__attrs__ = [*type(session).__attrs__, "__attrs__", "get_adapter"]
     return session
+
+
+def _get_adapter(session: Any, guard: Guard, url: str) -> _GuardedAdapter:
+    return _GuardedAdapter(type(session).get_adapter(session, url), guard)
