@@ -35,7 +35,7 @@ oldest: dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --editable . --requirement .ci/oldest.txt \
 		boto3 google-genai hypothesis pytest pytest-timeout pytest-xdist starlette websockets
-	.venv-oldest/bin/python -m pytest -n auto tests/guard -k "not postgres" $(ARGS)
+	.venv-oldest/bin/python -m pytest -n auto tests/guard tests/install/test_install_pins.py -k "not postgres" $(ARGS)
 
 dev: $(VENV)/.installed-dev
 
