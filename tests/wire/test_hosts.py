@@ -23,7 +23,7 @@ from wire.support import (
 import runcap
 from runcap._settings import Settings, load_settings, user_file
 from runcap.pricing import Pricer
-from runcap.testing import Reply
+from runcap.testing import FakeProvider, Reply
 from runcap.wire import BodyForm, Conversations, Meter, Unmetered, find_host, is_for_model, may_be_for_model
 
 ANY_MODEL = '[prices."*"]\ninput = 3\noutput = 15\n'
@@ -196,6 +196,40 @@ def test_an_address_that_serves_other_things_too_is_judged_by_the_body():
     )
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/models/text-embedder:predict", {"instances": [[1, 2]]}),
+        ("/model/fraud.v2/invoke", {"amount": 1}),
+        ("/model/support/converse", {"messages": ["hi"]}),
+        ("/api/messages", {"model": "Corolla", "messages": "hi"}),
+        ("/api/messages", {"model": "res.partner", "messages": [{"to": "ada", "text": "hi"}]}),
+        ("/forms/responses", {"model": "Corolla", "input": {"stars": 5}}),
+        ("/forms/responses", {"model": "Corolla", "prompt": "How was it?", "conversation": 12}),
+        ("/crm/interactions", {"model": "Contact", "input": 5}),
+        ("/site/embeddings", {"model": "Video", "input": {"id": 5}}),
+    ],
+)
+def test_an_applications_request_that_only_shares_an_apis_words_is_not_for_a_model(path, body):
+    assert not is_for_model("POST", "app.test", 443, path, json.dumps(body).encode(), Settings())
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/model/amazon.titan-embed-text-v1/invoke", {"inputText": "hi"}),
+        ("/model/us.meta.llama4-scout-17b-instruct-v1:0/invoke", {"prompt": "hi"}),
+        ("/v1/publishers/google/models/text-embedding-005:predict", {"instances": [{"content": "hi"}]}),
+        ("/v1/responses", {"model": GPT, "prompt": {"id": "pmpt_1"}}),
+        ("/v1/responses", {"model": GPT, "conversation": "conv_1"}),
+        ("/v1/responses", {"model": GPT, "previous_response_id": "resp_1"}),
+        ("/v1/interactions", {"model": "gemini-4-argon", "input": {"type": "text", "text": "hi"}}),
+    ],
+)
+def test_a_request_with_no_list_of_messages_is_still_seen_at_a_proxy(path, body):
+    assert is_for_model("POST", "proxy.test", 443, path, json.dumps(body).encode(), Settings())
+
+
 def test_other_models_own_formats_on_bedrock_and_googles_agents_are_refused_by_name():
     assert read("/model/amazon.titan-embed-text-v1/invoke", {"inputText": "hi"}).unmetered == "invoke-model"
     assert read("/v1/interactions", {"agent": "deep-research", "input": "hi"}).unmetered == "agents"
@@ -274,6 +308,16 @@ def test_geminis_searches_and_images_are_charged_at_their_own_rates():
     reply = reply_to(request, {"candidates": [candidate], "usageMetadata": usage})
     assert request.unbounded and reply.ending == "done"
     assert Pricer(Settings()).cost(request, reply) == 24_000_000 + 2 * 14_000_000
+
+
+def test_a_gemini_before_the_third_bills_one_fee_for_all_of_a_requests_searches():
+    grounded = {"candidates": [{"groundingMetadata": {"webSearchQueries": ["a", "b", "c"]}}]}
+    script = Reply(input_tokens=1000, output_tokens=0, extra=grounded)
+    with FakeProvider(script, prices={"gemini-2.5-flash": (0.3, 2.5)}) as fake, runcap.cap(usd=1) as run:
+        url = f"{fake.url}/v1/models/gemini-2.5-flash:generateContent"
+        with runcap.guard(httpx2.Client(trust_env=False)) as client:
+            client.post(url, json=ASKED | {"tools": [{"google_search": {}}]})
+    assert run.usd == fake.bill == Decimal("0.0353")
 
 
 def test_inline_audio_is_not_taken_for_a_link():

@@ -183,6 +183,24 @@ def test_a_429_that_means_no_money_is_not_retryable(code):
         assert (reply.error.code, reply.error.retryable) == (code, False)
 
 
+@pytest.mark.parametrize(
+    ("message", "quota", "retryable"),
+    [
+        ("Check your plan and billing details.", "GenerateRequestsPerMinutePerProjectPerModel", True),
+        ("Check your plan and billing details.", "GenerateRequestsPerDayPerProjectPerModel-FreeTier", False),
+        ("Resource has been exhausted (e.g. check quota).", None, True),
+        ("Your prepayment credits are depleted.", None, False),
+        ("Your project has exceeded its monthly spending cap.", None, False),
+    ],
+)
+def test_googles_spent_quota_is_told_from_its_rate_limit(message, quota, retryable):
+    details = [{"violations": [{"quotaId": quota}]}] if quota else []
+    error = {"error": {"code": 429, "message": message, "status": "RESOURCE_EXHAUSTED", "details": details}}
+    for body in (error, [error]):
+        reply, _ = metered(CHAT, body_for(CHAT), [json.dumps(body).encode()], 429)
+        assert reply.error.retryable == retryable
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failed_response_is_an_error_and_keeps_its_counts(provider, stream):
     reply = reply_of(provider, RESPONSES, Reply("Half", stop_reason="failed"), stream=stream)

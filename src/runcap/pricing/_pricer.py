@@ -122,7 +122,7 @@ class Pricer:
             uncapped += self._gate.default_output_tokens
         fees = (
             uncapped * per_output
-            + (request.search_limit or estimate.searches) * _search_fee(request, rates)
+            + _search_fees(request, rates, request.search_limit or estimate.searches)
             + rates.call
         )
         if estimate.image_model:
@@ -272,7 +272,7 @@ class Pricer:
         fees = _tariff(served, request, None, False).at(0)
         return (
             total
-            + (fees.call or searches * _search_fee(request, fees))
+            + (fees.call or _search_fees(request, fees, searches))
             + usage.file_searches * fees.file_search
         )
 
@@ -328,8 +328,9 @@ def _warn_of_deployment(deployment: str, stated: str) -> None:
     )
 
 
-def _search_fee(request: Request, rates: Rates) -> int:
-    return rates.preview_search if request.bound.estimate.preview_search else rates.web_search
+def _search_fees(request: Request, rates: Rates, searches: int) -> int:
+    fee = rates.preview_search if request.bound.estimate.preview_search else rates.web_search
+    return fee * (min(searches, 1) if _table.ONE_SEARCH_FEE.search(request.known_model.name) else searches)
 
 
 def _parts(usage: Usage) -> tuple[Tokens, ...]:

@@ -8,6 +8,8 @@ from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any
 
+from runcap.wire import BEDROCK_MAKERS
+
 # Current models that the table lacks, at their list prices: the maker, then input, output and cache reads.
 _SHIPPED = {
     "claude-opus-5-6": ("anthropic", "4", "20", "0.2"),
@@ -21,6 +23,8 @@ _SHIPPED = {
 }
 FREE_SUFFIX = ":free"
 """How a router names a model that it serves for nothing."""
+ONE_SEARCH_FEE = re.compile(r"gemini-[12]\.")
+"""These models bill one search fee for a request, however many queries it makes."""
 _PREVIEW_SEARCH_USD = Decimal(25)
 """For a thousand searches by OpenAI's older tool, on a model that does not reason."""
 # Rates that are missing from these entries. The audio models cost what their realtime twins do.
@@ -53,8 +57,8 @@ _TIER_FACTORS = {"priority": "2", "fast": "2", "ultrafast": "6", "optimized": "1
 _OWN_TIER_FACTORS = {"google": {"priority": "1.8", "flex": "0.5"}, "aws": {"priority": "1.75", "flex": "0.5"}}
 
 _BEDROCK_ID = re.compile(
-    r"(?:arn:.*/)?(?P<id>(?:(?P<area>[a-z-]+)\.)?(?P<maker>anthropic|openai|amazon|meta|mistral|deepseek|qwen|google"
-    r"|cohere|ai21|nvidia|writer|xai|zai|minimax|moonshot\w*)\.(?P<model>.+?)(?:-v\d+(?::\d+)?)?)"
+    rf"(?:arn:.*/)?(?P<id>(?:(?P<area>[a-z-]+)\.)?(?P<maker>{BEDROCK_MAKERS})\.(?P<model>.+?)"
+    r"(?:-v\d+(?::\d+)?)?)"
 )
 _BEDROCK_FACTORS = {"global": "1", "us-gov": "1.2"}
 """By the area in a model's id. Any other area, or none, is regional."""

@@ -25,6 +25,8 @@ from runcap.testing._record import Json, Request, ToolResult
 from runcap.testing._tokens import count_tokens
 
 _SEARCH_USD = Decimal("0.014")
+_GROUNDED_PROMPT_USD = Decimal("0.035")
+"""What the models before Gemini 3 bill in place of a fee for each search."""
 _TIER_FACTORS = {"flex": Decimal("0.5"), "priority": Decimal("1.8")}
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -50,6 +52,8 @@ class GoogleApi(Api):
 
 def google_charge(model: str, tokens: Tokens, tier: str, searches: int) -> Charge:
     factor = _TIER_FACTORS.get(tier.lower().removeprefix("on_demand_"), Decimal(1))
+    if model.startswith(("gemini-1.", "gemini-2.")):
+        return Charge(model, [tokens], factor, min(searches, 1), search_usd=_GROUNDED_PROMPT_USD)
     return Charge(model, [tokens], factor, searches, search_usd=_SEARCH_USD)
 
 

@@ -4,7 +4,13 @@ from runcap.wire._conversations import Conversations
 from runcap.wire._json import Json, as_dict, as_dicts, as_text, count_at, dump, dump_text
 from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._meter import Meter
-from runcap.wire._models import DEFAULT_IMAGE_MODEL, is_openai, output_limits, searches_by_itself
+from runcap.wire._models import (
+    BEDROCK_MAKERS,
+    DEFAULT_IMAGE_MODEL,
+    is_openai,
+    output_limits,
+    searches_by_itself,
+)
 from runcap.wire._naming import models_named, names_a_model
 from runcap.wire._protocol import Protocol
 from runcap.wire._request import Conversation, Endpoint, Request
@@ -37,6 +43,7 @@ from runcap.wire._values import (
 from runcap.wire.protocols import CHAT, GEMINI, MESSAGES, PROTOCOLS, RESPONSES, chat_cap_field
 
 __all__ = [
+    "BEDROCK_MAKERS",
     "CHAT",
     "DEFAULT_IMAGE_MODEL",
     "GEMINI",

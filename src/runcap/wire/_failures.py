@@ -10,6 +10,8 @@ MAX_MESSAGE_CHARS = 2_000
 _NO_MONEY = re.compile(
     r"spend_limit|usage_limit|credit_balance|insufficient_(quota|balance|credit)|billing|quotaexceeded"
 )
+# Google gives these the same code as a rate limit, so only the rest of the error tells them apart.
+_SPENT_QUOTA = re.compile(r"(?i)per[ _]?day|prepayment credits|spending cap")
 _TOO_LONG = re.compile(
     r"context[_ ](length|window|size|limit)|(prompt|input) is too long"
     r"|too many (input )?tokens|input token count"
@@ -47,7 +49,8 @@ def failure(status: int, body: Json | None, text: str = "") -> ProviderError | N
         stated = as_count(error.get("status_code")) or as_count(error.get("code")) or 0
         implied = next((code for pattern, code in _STATUSES if pattern.search(words)), 500)
         status = stated if 400 <= stated < 600 else implied
-    no_money = bool(_NO_MONEY.search(words))
+    said = dump_text(body) if body else text
+    no_money = bool(_NO_MONEY.search(words) or ("RESOURCE_EXHAUSTED" in said and _SPENT_QUOTA.search(said)))
     return ProviderError(
         message=message[:MAX_MESSAGE_CHARS] or f"HTTP {status}",
         code=codes[0][:100] if codes else str(status),

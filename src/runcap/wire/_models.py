@@ -7,6 +7,11 @@ from typing import NamedTuple
 from runcap._hosts import Host
 
 DEFAULT_IMAGE_MODEL = "gpt-image-2.6-sunburst"
+BEDROCK_MAKERS = (
+    r"ai21|amazon|anthropic|cohere|deepseek|google|luma|meta|minimax|mistral|moonshot\w*|nvidia|openai|qwen"
+    r"|stability|twelvelabs|writer|xai|zai"
+)
+"""A pattern for the part of a Bedrock model's id that names its maker."""
 
 _OPENAI = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt-|codex-|computer-use|o\d+(-|:|$))")
 _ANTHROPIC_OR_GOOGLE = re.compile(r"(^|[./])(claude|gemini)")

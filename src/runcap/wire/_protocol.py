@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from runcap._money import MAX_USD
 from runcap.wire._estimate import InputEstimate, SafeFields
 from runcap.wire._framing import EventStream, Framing
-from runcap.wire._json import Json, as_count, as_dict, as_text, dump
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, dump
 from runcap.wire._models import Model, searches_by_itself
 from runcap.wire._steps import Event, Pending, follow
 from runcap.wire._values import BodyForm, CountCall, Reply, ToolStep, Turn
@@ -121,8 +121,9 @@ class Protocol(ABC):
     # Requests
 
     def recognises(self, body: Json, model: str) -> bool:
-        """Whether a body at one of these paths is really a request for a model."""
-        return self.history_field in body
+        """Whether a body at one of these paths has this API's form. Applications use the same words."""
+        history = body.get(self.history_field)
+        return history == [] or any("role" in item for item in as_dicts(history))
 
     def model_in(self, fields: Json) -> str:
         return as_text(fields.get("model"))

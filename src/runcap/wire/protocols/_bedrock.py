@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from runcap.wire._framing import AwsEventStream, Framing
 from runcap.wire._json import Json, as_text, count_at, dump
+from runcap.wire._models import BEDROCK_MAKERS
 from runcap.wire._protocol import Protocol
 from runcap.wire._request import Request
 from runcap.wire._values import Unreadable
@@ -12,7 +13,7 @@ from runcap.wire._values import Unreadable
 MODEL_PATH = r"/model/(?P<model>.+)"
 """An id can be an ARN, with slashes of its own."""
 
-_MODEL_ID = re.compile(r"arn:aws[\w-]*:bedrock:|[a-z][\w-]*\.[a-z]")
+_MODEL_ID = re.compile(rf"arn:aws[\w-]*:bedrock:|([a-z-]+\.)?({BEDROCK_MAKERS})\.")
 _EXCEPTIONS = {403: "AccessDenied", 404: "ResourceNotFound", 429: "Throttling"}
 
 
@@ -23,7 +24,7 @@ class BedrockProtocol(Protocol):
     uses_account_tier = False
 
     def recognises(self, body: Json, model: str) -> bool:
-        return "messages" in body or bool(_MODEL_ID.match(model))
+        return super().recognises(body, model) or bool(_MODEL_ID.match(model))
 
     def read_bedrock_options(self, request: Request, tier: object, latency: object) -> None:
         request.stream = request.endpoint.path.endswith("-stream")

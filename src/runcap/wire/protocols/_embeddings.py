@@ -22,7 +22,7 @@ class Embeddings(Protocol):
     safe_fields = SafeFields(body="model input dimensions encoding_format user")
 
     def recognises(self, body: Json, model: str) -> bool:
-        return "input" in body
+        return isinstance(body.get("input"), str | list)
 
     def read_options(self, request: Request) -> None:
         request.generates = request.takes_output_cap = False

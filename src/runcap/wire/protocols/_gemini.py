@@ -116,6 +116,9 @@ class Gemini(GoogleProtocol):
     neutral_fields = _both("labels serviceTier store cacheControl safetySettings")
     additive_fields = _both("systemInstruction tools")
 
+    def recognises(self, body: Json, model: str) -> bool:
+        return "contents" in body
+
     def as_items(self, history: object) -> list[Any]:
         return [history]
 
@@ -213,8 +216,11 @@ class Gemini(GoogleProtocol):
 
 class GeminiEmbeddings(GoogleProtocol):
     name = "gemini-embeddings"
-    # Vertex serves much else at `predict`, such as images, so there the model's name decides.
-    paths = re.compile(rf"(?=/\w+/[^/:]*(embed[^/:]*:predict|:embedContent|:batchEmbedContents)$){_MODEL}:")
+    # Vertex serves images at `predict` too, and TensorFlow Serving has the same path without a publisher.
+    paths = re.compile(
+        r"(/publishers/google(?=/models/[^/:]*embed[^/:]*:predict$)"
+        rf"|(?=/\w+/[^/:]+:(embedContent|batchEmbedContents)$)){_MODEL}:"
+    )
     history_field = ""
     safe_fields = _SAFE
 

@@ -56,6 +56,10 @@ class Interactions(_gemini.GoogleProtocol):
     neutral_fields = names("labels service_tier store stream cache_control previous_interaction_id")
     additive_fields = names("system_instruction tools response_format")
 
+    def recognises(self, body: Json, model: str) -> bool:
+        given = body.get("input")
+        return isinstance(given, str | list) or "type" in as_dict(given)
+
     def model_in(self, fields: Json) -> str:
         return as_text(fields.get("model") or fields.get("agent"))
 

@@ -110,7 +110,8 @@ class Responses(Protocol):
     caches_unasked = True
 
     def recognises(self, body: Json, model: str) -> bool:
-        return bool(body.keys() & {"input", "prompt", "previous_response_id", "conversation"})
+        is_stored = body.get("previous_response_id") or isinstance(body.get("conversation"), str | dict)
+        return isinstance(body.get("input"), str | list) or bool(is_stored or as_dict(body.get("prompt")))
 
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
