@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import os
 import shutil
 import socket
@@ -28,11 +29,9 @@ from guarded import (
     refusal,
     stored,
 )
-from support import python, wait_until
+from support import json_lines, python, wait_until
 
 import runcap
-from runcap.runs import stop_all
-from runcap.store import open_store
 from runcap.testing import Fault, Reply, ToolCall
 
 THIRTY_CENTS = Reply("Done.", output_tokens=20_000)
@@ -45,8 +44,10 @@ def call(cap):
 """
 
 
-def reset():
-    return open_store().ledger.reset()
+@pytest.fixture
+def shown(command):
+    """Runs a command, and gives the one record that it prints."""
+    return lambda *arguments: json.loads(command(*arguments, "--json").out)
 
 
 @pytest.fixture
@@ -154,7 +155,9 @@ while input():
     assert Decimal("0.9") < fake.bill - fake.requests[0].usd <= run.usd <= 1
 
 
-def test_a_dead_process_is_charged_within_five_seconds_and_nobody_waits_on_it(each_store, fake, configure):
+def test_a_dead_process_is_charged_within_five_seconds_and_nobody_waits_on_it(
+    each_store, fake, configure, command
+):
     configure(
         'limits = [{ per = "day", calls = 9, usd = 0.5 }]\nstore.lease_seconds = 600\ngate.wait_seconds = 5'
     )
@@ -163,10 +166,10 @@ def test_a_dead_process_is_charged_within_five_seconds_and_nobody_waits_on_it(ea
         fake.wait_for_requests(1)
         threading.Timer(0.2, doomed.kill).start()  # left unreaped, as a zombie
         post(bare(), 20_000)
-        dead = open_store().runs.find("dead")
+        [dead] = [row for row in json_lines(command("runs", "--json").out) if row["key"] == "dead"]
     assert run.calls[0].held_usd < Decimal("0.2")
-    assert (dead.reason, dead.held_nanos) == ("crashed", 0)
-    assert dead.spent_nanos >= fake.requests[0].usd * 10**9
+    assert (dead["reason"], dead["held_usd"]) == ("crashed", 0)
+    assert dead["usd"] >= fake.requests[0].usd
 
 
 @needs_new_sdks
@@ -357,7 +360,7 @@ def test_midnight(set_clock, fake, configure, zone, per, first, last, after):
         assert refusal(post, bare()).reason == "calls"
 
 
-def test_a_call_that_spans_midnight_counts_once(set_clock, fake, configure):
+def test_a_call_that_spans_midnight_counts_once(set_clock, fake, configure, shown):
     configure('timezone = "UTC"\nlimits = [{ per = "day", usd = 0.35 }]')
     fake.script = THIRTY_CENTS
     set_clock("2027-01-10T23:59:59Z")
@@ -367,8 +370,8 @@ def test_a_call_that_spans_midnight_counts_once(set_clock, fake, configure):
         stream.read()
     for moment in ("2027-01-10T12:00:00Z", "2027-01-11T12:00:00Z"):
         set_clock(moment)
-        [day] = open_store().limits.binding(runcap._settings.load_settings().limits, {})
-        assert (day.used.calls, day.used.held_nanos, day.used.spent_nanos // 10**7) == (1, 0, 30)
+        day = shown("limits")
+        assert (day["used_calls"], day["held_usd"], round(day["used_usd"], 2)) == (1, 0, 0.30)
 
 
 def test_a_limit_per_label_binds_each_value_and_counts_earlier_spend(each_store, fake, configure):
@@ -386,7 +389,7 @@ def test_a_limit_per_label_binds_each_value_and_counts_earlier_spend(each_store,
     ]
 
 
-def test_the_tripwire_outlasts_its_period_until_a_reset_which_keeps_spend(set_clock, fake, configure):
+def test_the_tripwire_outlasts_its_period_until_a_reset_which_keeps_spend(set_clock, fake, configure, shown):
     configure(
         'timezone = "UTC"\nlimits = [{ per = "day", calls = 1, latch = true }]\nstore.lease_seconds = 1e9'
     )
@@ -394,34 +397,34 @@ def test_the_tripwire_outlasts_its_period_until_a_reset_which_keeps_spend(set_cl
     with runcap.cap():
         post(bare())
         assert "runcap reset" in refusal(post, bare()).message
-        assert reset() == ["day"]
+        assert shown("reset")["cleared"] == ["day"]
         assert refusal(post, bare()).reason == "calls"
         set_clock("2027-01-11T12:00:00Z")
         assert "tripwire" in refusal(post, bare()).message
-        reset()
+        shown("reset")
         post(bare())
     assert len(fake.requests) == 2
 
 
-def test_stop_all_latches_until_reset(each_store, fake):
+def test_stop_all_latches_until_reset(each_store, fake, shown):
     with runcap.cap() as live:
-        assert [row.id for row in stop_all()] == [live.id]
+        assert shown("stop", "--all")["stopped"] == [live.id]
     with runcap.cap():
         assert refusal(post, bare()).scope == "limit:all"
-        reset()
+        shown("reset")
         assert refusal(post, live.guard(bare())).reason == "cancelled"
     with runcap.cap():
         post(bare())
     assert stored(live).status == "stopped"
 
 
-def test_wide_breaker(each_store, fake, configure):
+def test_wide_breaker(each_store, fake, configure, clock):
     def provider(request):
         if request.last_user_text == "invalid":
             return Fault.status(400)
         return Fault.status(503) if request.model == "a" and is_down else Reply("Done.", gate=gate)
 
-    configure('prices."*" = { input = 3, output = 15 }')
+    configure('prices."*" = { input = 3, output = 15 }\nstore.lease_seconds = 600')
     is_down, gate, fake.script = True, None, provider
     with runcap.cap(usd=5) as run, ThreadPoolExecutor() as pool:
         http = run.guard(bare())
@@ -439,8 +442,7 @@ def test_wide_breaker(each_store, fake, configure):
             assert post(bare(), model="a").status_code == 503
 
         is_down, gate, sent = False, threading.Event(), len(fake.requests)
-        with open_store().database.transaction() as tx:
-            tx.run("UPDATE breakers SET open_until = open_until - 60")
+        clock.advance(60)
         calls = [pool.submit(post, http, model="a") for _ in range(5)]
         wait_until(lambda: sum(call.done() for call in calls) == 4)
         gate.set()
