@@ -66,19 +66,19 @@ def test_a_refusal_names_the_allowance_of_an_unbounded_request(fake):
         assert "unbounded_tokens" in refusal(post, http, text=[image]).message
 
 
-def test_a_chat_stream_that_lacks_only_its_last_marker_opens_no_breaker(configure):
+@pytest.mark.parametrize("basis", ["reported", "assumed"])
+def test_a_chat_stream_that_lacks_only_its_last_marker_opens_no_breaker(configure, basis):
     configure("prices.model = { input = 3, output = 15 }")
-    events = (
-        'data: {"choices": [{"index": 0, "delta": {"content": "Hi"}, "finish_reason": "stop"}]}\n\n'
-        'data: {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 1}}\n\n'
-    )
+    events = 'data: {"choices": [{"index": 0, "delta": {"content": "Hi"}, "finish_reason": "stop"}]}\n\n'
+    if basis == "reported":
+        events += 'data: {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 1}}\n\n'
     terse = httpx2.MockTransport(
         lambda request: httpx2.Response(200, headers={"content-type": "text/event-stream"}, text=events)
     )
     with runcap.cap(usd=1) as run, bare(transport=terse) as http:
         for n in range(7):
             http.post("/v1/chat/completions", json=body(text=f"Item {n}", stream=True))
-    assert [(call.outcome, call.basis) for call in run.calls] == [("cut", "reported")] * 7
+    assert [(call.outcome, call.basis) for call in run.calls] == [("cut", basis)] * 7
 
 
 def test_leaving_a_chat_stream_at_its_finish_reason_is_charged_its_true_cost(fake):

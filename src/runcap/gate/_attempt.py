@@ -233,6 +233,8 @@ class Attempt:
         memory.note_answer()
         if reply.usage:
             check_count(self.request, reply.usage.input_tokens)
+        if reply.ending == Ending.TRUNCATED and self._added_cap and not self._hold.verdict.lowered_by:
+            log.warning(_refusals.reached_added_cap(self.request.model, self._added_cap))
         memory.conversations.answered(self.request, reply)
         if self._form != BodyForm():
             _accepted_forms[self._hold.claim.breaker] = self._form
@@ -244,14 +246,19 @@ class Attempt:
             return
         if reply.error and not reply.error.retryable:
             memory_of(self.run).note_rejections(request, times)
-        adds_cap = request.output_cap is None and request.takes_output_cap and not self._is_fixed
-        if adds_cap and cap and status in (400, 422) and _is_about_tokens(reply):
-            log.warning(_refusals.added_cap(request.model, cap))
+        if self._added_cap and status in (400, 422) and _is_about_tokens(reply):
+            log.warning(_refusals.added_cap(request.model, self._added_cap))
+
+    @property
+    def _added_cap(self) -> int | None:
+        """The output cap that was sent with a request which had none of its own."""
+        adds_cap = self.request.output_cap is None and self.request.takes_output_cap and not self._is_fixed
+        return self._output_cap if adds_cap else None
 
     def _healthy(self, outcome: Outcome, reply: Reply | None) -> bool | None:
         if outcome in (Outcome.OK, Outcome.ABANDONED):
             return outcome == Outcome.OK or None
-        if outcome == Outcome.CUT and reply and reply.usage:
+        if outcome == Outcome.CUT and reply and (reply.usage or reply.stop_reason):
             return None  # only the last marker was missing, as from some compatible servers
         our_doing = outcome == Outcome.REJECTED or (reply and reply.error and not reply.error.fault)
         return None if our_doing and self.run.settings.breaker.count == "faults" else False

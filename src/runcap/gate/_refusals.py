@@ -108,6 +108,13 @@ def added_cap(model: str, output_cap: int) -> str:
     )
 
 
+def reached_added_cap(model: str, output_cap: int) -> str:
+    return (
+        f"A reply from {model} was cut short. Its request had no output cap, so runcap gave it one of"
+        f" {output_cap:,} tokens. Give the request a higher cap, or raise default_output_tokens under [gate]."
+    )
+
+
 def _overdraft_advice(ceiling: Ceiling, demand: Demand) -> str:
     """Empty unless an overdraft would have spared the call."""
     if ceiling.expected is None or not ceiling.may_borrow(now=False):
