@@ -15,6 +15,7 @@ from guarded import bare, body, client_for, create, holds, post, refusal
 from support import python, wait_until
 
 import runcap
+from runcap.relay import background_reads
 from runcap.store import close_stores, open_store
 
 
@@ -180,10 +181,12 @@ def test_ctrl_c_at_any_moment_of_a_call_leaves_no_hold_and_no_lock(on_sqlite, fa
             kept.append(error)  # as a notebook does
         if not ctrl_c.has_struck:
             break
+        wait_until(lambda: not background_reads())  # At this host, a stream that is left is read to its end.
         with locked(on_sqlite):
             assert not holds(), ctrl_c.place
         assert run.usd >= sum(request.usd for request in fake.requests[sent:]), ctrl_c.place
     assert len(kept) > 100
+    assert refusal(post, http).reason == "no_run"  # The gate has not been left open.
     kept.clear()
     gc.collect()
 

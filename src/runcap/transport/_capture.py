@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -37,6 +37,12 @@ HeaderChanges = dict[str, str | None]
 
 _SETTINGS_SECONDS = 1.0
 _SMALL_BODY_BYTES = 4096
+
+_sending = ContextVar[Sequence[bool]]("runcap_sending", default=(False,))
+"""Holds True while an admitted request is sent, so that a library beneath that one lets it pass.
+
+The flag is in a list because a task that was started meanwhile keeps its own copy of the context.
+"""
 
 
 class Pin(NamedTuple):
@@ -121,7 +127,12 @@ class Caught(Generic[Response]):
         changes: HeaderChanges = {name.lower(): None for name in self.headers if name.lower() not in headers}
         changes |= {name: value for name, value in headers.items() if self.headers.get(name) != value}
         seconds = None if seconds is None else max(seconds, 0.001)
-        return await self._send(Outgoing(url.geturl(), changes, body, seconds, detour is not None))
+        outgoing, is_sending = Outgoing(url.geturl(), changes, body, seconds, detour is not None), [True]
+        try:
+            _sending.set(is_sending)
+            return await self._send(outgoing)
+        finally:
+            is_sending[0] = False  # This is no call, so Ctrl-C cannot come between and leave the gate open.
 
 
 class Metered(Generic[Response]):
@@ -179,21 +190,6 @@ async def _end(run: LiveRun, io: IO, error: BaseException | None) -> None:
     await run.store.do(io, lambda: run.end(ending_for(error)))
 
 
-_relaying: ContextVar[list[bool] | None] = ContextVar("runcap_relaying", default=None)
-"""Is non-empty while a request is being relayed, so that a library beneath that one lets it pass."""
-
-
-@contextlib.contextmanager
-def _relayed() -> Iterator[None]:
-    flag = [True]
-    token = _relaying.set(flag)
-    try:
-        yield
-    finally:
-        flag.clear()  # A task that was started meanwhile keeps its copy of the context.
-        _relaying.reset(token)
-
-
 _recent_settings = (-_SETTINGS_SECONDS, Settings())
 
 
@@ -219,7 +215,7 @@ def is_watched(method: str, host: str, port: int | None, path: str, body: object
 
 async def capture(request: Caught[Response], guard: Guard | None) -> Metered[Response] | None:
     """Relay a request through the gate, or raise `Stopped`. After None, the caller sends it unchanged."""
-    if _relaying.get() or not (guard or await _is_for_model(request)):
+    if _sending.get()[0] or not (guard or await _is_for_model(request)):
         return None
     pin, url = guard and guard.pin, request.url
     run, own_run = pin.run if pin else current_run(), None
@@ -267,8 +263,7 @@ async def _relay(
             pin.admitted(attempt)
 
     body = await request.body()
-    with _relayed():
-        return await relay(request, run, endpoint, body, pin.agent_call() if pin else None, admitted)
+    return await relay(request, run, endpoint, body, pin.agent_call() if pin else None, admitted)
 
 
 def refuse_websocket(host: str, port: int | None) -> None:
