@@ -21,6 +21,7 @@ from pathlib import Path
 
 import psutil
 
+from runcap._io import SYNC, finish
 from runcap._settings import load_settings
 from runcap._status import Basis, Outcome
 from runcap.store import CallRow, Charge, Nesting, RunRow, Store, open_store
@@ -98,7 +99,7 @@ def hold_seconds(store: Store, holds: int = HOLDS_PER_ROUND) -> float:
     for step in range(holds):
         call = new_call(run, step, time.time(), owner)
         began = time.perf_counter()
-        store.ledger.at([run.id], labels, limits, "", lambda locked, call=call: locked.hold(call, None))
+        finish(store.ledger.at(SYNC, [run.id], labels, limits, "", lambda at, call=call: at.hold(call, None)))
         seconds += time.perf_counter() - began
         store.ledger.settle(call.id, Charge(Outcome.OK, Basis.REPORTED))
     return seconds / holds

@@ -45,7 +45,8 @@ def current_waiting() -> Waiting:
     return _waiting.get() or Waiting(time.monotonic())
 
 
-def _with_waiting(waiting: Waiting, call: Callable[[], T]) -> Callable[[], T]:
+def with_waiting(waiting: Waiting, call: Callable[[], T]) -> Callable[[], T]:
+    """The same call, for which `current_waiting` gives this."""
     context = contextvars.copy_context()
     context.run(_waiting.set, waiting)
     return partial(context.run, call)
@@ -55,7 +56,7 @@ def in_a_hurry(call: Callable[[], T]) -> T:
     """Run a blocking call that should wait for a moment only."""
     waiting = Waiting(time.monotonic())
     waiting.hurry()
-    return _with_waiting(waiting, call)()
+    return with_waiting(waiting, call)()
 
 
 class Job(Protocol):
@@ -94,19 +95,26 @@ class _SyncWakeup:
 class _AsyncWakeup:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._event = asyncio.Event()
+        self._signal: asyncio.Future[None] = self._loop.create_future()
 
     def set(self) -> None:
+        if asyncio._get_running_loop() is self._loop:
+            return self._set_here()
         with contextlib.suppress(RuntimeError):  # The loop has been closed.
-            self._loop.call_soon_threadsafe(self._event.set)
+            self._loop.call_soon_threadsafe(self._set_here)
+        return None
+
+    def _set_here(self) -> None:
+        if not self._signal.done():
+            self._signal.set_result(None)
 
     async def wait(self, seconds: float) -> None:
-        timer = self._loop.call_later(seconds, self._event.set)
+        timer = self._loop.call_later(seconds, self._set_here)
         try:
-            await self._event.wait()
+            await self._signal
         finally:
             timer.cancel()
-            self._event.clear()
+            self._signal = self._loop.create_future()
 
 
 class IO(Protocol):
@@ -145,7 +153,7 @@ class _Sync:
         time.sleep(seconds)
 
     async def blocking(self, call: Callable[[], T]) -> T:
-        return _with_waiting(Waiting(time.monotonic()), call)()
+        return with_waiting(Waiting(time.monotonic()), call)()
 
     async def aside(self, call: Callable[[], T]) -> T:
         return call()
@@ -171,7 +179,7 @@ class _Async:
 
     async def blocking(self, call: Callable[[], T]) -> T:
         waiting, task = Waiting(time.monotonic()), asyncio.current_task()
-        run, is_cleaning_up = _with_waiting(waiting, call), bool(task and task.cancelling())
+        run, is_cleaning_up = with_waiting(waiting, call), bool(task and task.cancelling())
         if is_cleaning_up:
             waiting.hurry()
         queued = _threads(os.getpid(), is_cleaning_up).submit(run)

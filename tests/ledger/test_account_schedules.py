@@ -12,6 +12,7 @@ from datetime import date, timedelta
 from unittest import mock
 
 import pytest
+from schedules import play
 
 import runcap
 from runcap._budget import only
@@ -20,7 +21,7 @@ from runcap._status import Basis, Outcome
 from runcap.gate._ceilings import Demand, Need
 from runcap.gate._hold import Claim, hold, new_call_id
 from runcap.runs import Plan, open_run
-from runcap.store import Charge, _limits, open_store
+from runcap.store import Charge, _balances, open_store
 from runcap.store._database import Clock
 from runcap.testing import scratch
 
@@ -103,7 +104,7 @@ class Schedule:
         self.random, self.store, self.day = random.Random(seed), open_store(), FIRST_DAY
         self.pick = self.random.choice
 
-    def play(self):
+    def make_moves(self):
         with mock.patch.object(Clock, "injected", lambda: (self.day - date(1970, 1, 1)).days * DAY + 5.0):
             with self.store.database.transaction() as tx:
                 for table in (
@@ -117,7 +118,7 @@ class Schedule:
                 ):
                     tx.run(f"DELETE FROM {table}")
             customers = Customer("a"), Customer("b")
-            moves = [self.call] * 2 + [self.settle] * 4 + [self.top_up, self.wait]
+            moves = [self.call] * 2 + [self.settle] * 4 + [self.top_up, self.wait, self.batch]
             # Under plans that stay, every cent can be accounted for. Prepaid days contest credit the most.
             if (kind := self.pick(("changing", "changing", "fixed", "prepaid"))) == "changing":
                 moves.append(self.change)
@@ -157,24 +158,34 @@ class Schedule:
         self.call(customer)
 
     def call(self, customer):
+        play(self.store, [self.calling(customer)])
+
+    def settle(self, customer):
+        play(self.store, [self.settling(customer, [])])
+
+    def batch(self, customer):
+        """Holds and settlements in one transaction. It acts as they would one by one."""
+        chosen = []
+        moves = [self.pick((self.calling(customer), self.settling(customer, chosen))) for _ in range(5)]
+        seen["batched"] += play(self.store, moves) > 1
+
+    def calling(self, customer):
         cents = self.pick((5, 15, 30))
         claim = Claim(Demand(Need(0, CENT), Need(1, 1), cents, cents), "api", "host", "model")
         # A run of its own, since a refusal stops a run until its limit changes.
         run = finish(open_run(SYNC, Plan("cap", only()), customer.run))
-        try:
-            placed = finish(hold(run, SYNC, new_call_id(), lambda: claim, wait_seconds=0))
-        except runcap.Stopped:
-            placed = None
+        outcome = yield lambda io: hold(run, io, new_call_id(), lambda: claim, wait_seconds=0)
+        placed = None if isinstance(outcome, runcap.Stopped) else outcome
         assert self.is_trusting or bool(placed) == (cents <= customer.left(self.day))
         seen["held" if placed else "refused"] += 1
         if placed:
             customer.calls.append(Call(placed.call.id, self.day, customer.plans, cents))
 
-    def settle(self, customer):
+    def settling(self, customer, chosen):
         """A call is charged its hold when it is abandoned, and the truth may come later."""
-        if not (calls := [call for call in customer.calls if call.may_learn]):
+        if not (calls := [call for call in customer.calls if call.may_learn and call not in chosen]):
             return
-        call = self.pick(calls)
+        chosen.append(call := self.pick(calls))
         is_abandoned = call.charged is None and self.random.random() < 0.3
         cost = call.held if is_abandoned else self.pick((call.held, call.held, call.held // 3, 0))
         charge = (
@@ -182,7 +193,7 @@ class Schedule:
             if is_abandoned
             else Charge(Outcome.OK, Basis.REPORTED, cost * CENT)
         )
-        self.store.ledger.settle(call.id, charge)
+        yield lambda io: self.store.ledger.make(io, self.store.ledger.settlement(call.id, charge))
         if call.charged is None:
             beyond = max(0, cost - min(customer.room(plan, call.day) for plan in call.plans))
             assert beyond <= customer.credit or customer.changed_in_flight, "Credit was spent twice."
@@ -208,7 +219,7 @@ class Schedule:
 def run_schedules(count, first_seed=0):
     for seed in range(first_seed, first_seed + count):
         try:
-            Schedule(seed).play()
+            Schedule(seed).make_moves()
         except AssertionError as error:
             error.add_note(f"The seed is {seed}.")
             raise
@@ -218,12 +229,12 @@ def test_accounts_agree_with_their_model(each_store, configure):
     configure(SETTINGS)
     seen.clear()
     run_schedules(30 if each_store == "sqlite" else 8)
-    assert all(seen.values()) and len(seen) == 6, seen
+    assert all(seen.values()) and len(seen) == 7, seen
 
 
 def test_the_schedules_fail_when_a_new_period_ignores_calls_in_flight(configure, monkeypatch):
     configure(SETTINGS)
-    monkeypatch.setattr(_limits, "_in_flight", lambda reader: [])
+    monkeypatch.setattr(_balances, "_in_flight", lambda reader: [])
     monkeypatch.setattr(Schedule, "is_trusting", True)
     with pytest.raises(AssertionError, match="spent twice"):
         run_schedules(30)

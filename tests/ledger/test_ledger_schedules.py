@@ -4,6 +4,7 @@ For a long run: python tests/ledger/test_ledger_schedules.py SCHEDULES [FIRST_SE
 """
 
 import copy
+import random
 import sys
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from schedules import play
 
 import runcap
 from runcap._budget import only
@@ -152,6 +154,7 @@ MOVES = [
     *[("call", HOLDS)] * 3,
     ("call_and_settle", HOLDS),
     *[("settle", ENDINGS)] * 2,
+    ("batch", range(2**16)),
     ("crash", (0, 1)),
     ("meanwhile", (HOUR, HOUR // 2, DAY, "reset", "stop")),
 ]
@@ -186,7 +189,7 @@ class Schedule(RuleBasedStateMachine):
         self.open(choice)
 
     @rule(moves=st.binary(min_size=24, max_size=24).map(moves_in))
-    def play(self, moves):
+    def make_moves(self, moves):
         for name, choice in moves:
             getattr(self, name)(choice)
             seen["moves"] += 1
@@ -205,17 +208,34 @@ class Schedule(RuleBasedStateMachine):
         seen["nested runs"] += parent is not None
 
     def call(self, choice):
+        play(self.workers[choice[1]], [self.calling(choice)])
+
+    def settle(self, choice):
+        play(self.store, [self.settling(choice, self.store)])
+
+    def batch(self, number):
+        """Holds and settlements of one process, in one transaction. It acts as they would one by one."""
+        pick, worker = random.Random(number).choice, number % 2
+        moves = [
+            self.calling((pick(range(4)), worker, *pick(HOLDS)[2:]))
+            if pick((True, True, False))
+            else self.settling(pick(ENDINGS), self.workers[worker])
+            for _ in range(pick((2, 4, 8)))
+        ]
+        seen["batched"] += play(self.workers[worker], moves) > 1
+
+    def calling(self, choice):
         which, worker, fixed, wanted, share, expected = choice
         run = self.model.runs[~which % len(self.model.runs)]
         live = copy.copy(run.live)
         live.store = self.workers[worker]
         demand = Demand(Need(fixed * CENT, CENT), Need(1, 1), wanted, FLOOR, expected_nanos=expected * CENT)
         claim = Claim(demand, "api", "host", "model")
-        try:
-            placed = finish(hold(live, SYNC, new_call_id(), lambda: claim, wait_seconds=0))
+        placed = yield lambda io: hold(live, io, new_call_id(), lambda: claim, wait_seconds=0)
+        if isinstance(placed, runcap.Stopped):
+            answer = "crowded" if "in flight" in placed.message else "stopped"
+        else:
             answer = placed.verdict.output_tokens
-        except runcap.Stopped as stop:
-            answer = "crowded" if "in flight" in stop.message else "stopped"
         due = self.model.decide(run, fixed, wanted, expected)
         if isinstance(answer, int):
             most = fixed + answer
@@ -243,7 +263,7 @@ class Schedule(RuleBasedStateMachine):
         if len(self.model.calls) > before:
             self.settle((0, Outcome.OK, False))
 
-    def settle(self, choice):
+    def settling(self, choice, store):
         """Any call, so also one that is settled already, or whose worker was given up for dead."""
         (which, outcome, is_timed), calls = choice, self.model.calls
         if not calls:
@@ -258,7 +278,7 @@ class Schedule(RuleBasedStateMachine):
             charge = Charge(outcome, Basis.REPORTED, cost * CENT)
         else:
             cost, charge = None, Charge(outcome, Basis.ASSUMED)
-        self.store.ledger.settle(call.id, charge)
+        yield lambda io: store.ledger.make(io, store.ledger.settlement(call.id, charge))
         if call.charged is None or (call.may_learn and cost is not None):
             kind = "timed" if is_timed else "assumed" if cost is None else "settled"
             seen[kind if call.charged is None else "corrected"] += 1
@@ -316,6 +336,8 @@ class Schedule(RuleBasedStateMachine):
 
     def teardown(self):
         with self.patches:
+            for worker in self.workers:
+                worker.ledger.close()
             if self.model.runs and not sys.exception():
                 self.compare()
                 seen["schedules"] += 1
@@ -339,7 +361,7 @@ def test_the_ledger_agrees_with_its_model(each_store, configure):
     seen.clear()
     run_schedules(150 if each_store == "sqlite" else 40)
     kinds = ("lowered", "crowded", "stopped", "crashed", "nested runs", "new days", "borrowed", "timed")
-    assert all(seen[kind] for kind in (*kinds, "corrected"))
+    assert all(seen[kind] for kind in (*kinds, "corrected", "batched"))
 
 
 def test_the_schedules_fail_when_the_hold_is_removed(configure, monkeypatch):

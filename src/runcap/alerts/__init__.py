@@ -3,7 +3,9 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 
 from runcap._budget import WARNING_PERCENT
 from runcap._errors import Stopped
@@ -19,10 +21,10 @@ from runcap.store import HOUR, AlertRow, CallRow, RunRow, Settled, Store
 __all__ = [
     "FEATURE",
     "Kind",
+    "after_call",
     "approval_needed",
     "bad_settings",
     "breaker_opened",
-    "call_settled",
     "dead_letter",
     "fields_of",
     "flush",
@@ -32,9 +34,17 @@ __all__ = [
 ]
 
 
-def call_settled(store: Store, settings: Settings, settled: Settled, breaker: str) -> None:
-    _raise(
-        store, settings, _after_call(store, settings, settled, breaker), settled.run.id, settled.call.labels
+def after_call(store: Store, settings: Settings, settled: Settled, breaker: str) -> Callable[[], None] | None:
+    """What raises the alerts that this call has brought, if there may be any. Only that uses the store."""
+    call, run = settled.call, settled.run
+    reads_totals = _totals.may_be_near(store, settings, call)
+    is_notable = settled.opened_breaker or call.nanos > call.held_nanos or any(_nearly_used(run, call))
+    if not (reads_totals or is_notable or _is_nested_exec(run)):
+        _raise(store, settings, (), run.id, call.labels)  # It still posts what other processes have left.
+        return None
+    of_totals = _totals.alerts_of(store, settings, call) if reads_totals else ()
+    return partial(
+        _raise, store, settings, chain(_after_call(store, settled, breaker), of_totals), run.id, call.labels
     )
 
 
@@ -43,7 +53,7 @@ def run_stopped(store: Store, settings: Settings, run: RunRow, stop: Stopped) ->
 
 
 def breaker_opened(store: Store, settings: Settings, run: RunRow, breaker: str) -> None:
-    """For a tool's breaker; a provider's is found in `call_settled`."""
+    """For a tool's breaker; a provider's is found in `after_call`."""
     _raise(store, settings, _breaker(store, breaker), run.id, run.labels)
 
 
@@ -112,7 +122,7 @@ def _raise(store: Store, settings: Settings, due: Iterable[Alert], run_id: str |
         log.log(level, "An alert may have been missed in run %s: %r", run_id, error)
 
 
-def _after_call(store: Store, settings: Settings, settled: Settled, breaker: str) -> Iterator[Alert]:
+def _after_call(store: Store, settled: Settled, breaker: str) -> Iterator[Alert]:
     call = settled.call
     if settled.opened_breaker:
         yield from _breaker(store, breaker)
@@ -124,10 +134,13 @@ def _after_call(store: Store, settings: Settings, settled: Settled, breaker: str
         )
         cause = breaker, call.bounded, _hour(store)
         yield Alert(Kind.OVERRUN, cause, message, details(Reason.USD, None, call.nanos))
-    is_nested_exec = settled.run.kind == "exec" and settled.run.ancestors
-    for run in (settled.run, *(store.runs.get(settled.run.ancestors.split()) if is_nested_exec else ())):
+    outer = store.runs.get(settled.run.ancestors.split()) if _is_nested_exec(settled.run) else ()
+    for run in (settled.run, *outer):
         yield from _nearly_used(run, call)
-    yield from _totals.alerts_of(store, settings, call)
+
+
+def _is_nested_exec(run: RunRow) -> bool:
+    return run.kind == "exec" and bool(run.ancestors)
 
 
 def _nearly_used(run: RunRow, call: CallRow) -> Iterator[Alert]:

@@ -64,13 +64,17 @@ def _by_feature_and_hour() -> Limit:
     return Limit(per="hour", each=FEATURE, calls=0).set_in("", "UTC")
 
 
-def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert]:
+def may_be_near(store: Store, settings: Settings, call: CallRow) -> bool:
+    """Whether the totals are worth reading after this call. Ask once for each call."""
     limits, has_feature = settings.limits_now(), f'"{FEATURE}"' in call.labels
     if not (limits or has_feature or call.account_limits):
-        return
+        return False
     known: _Headroom | None = _headroom.get((store, call.labels))
-    if known and known.limits == (id(limits), call.account_limits) and known.covers(call):
-        return
+    return not (known and known.limits == (id(limits), call.account_limits) and known.covers(call))
+
+
+def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert]:
+    limits = settings.limits_now()
     seconds = REMOTE_TRUST_SECONDS if store.database.remote else LOCAL_TRUST_SECONDS
     headroom = _Headroom((id(limits), call.account_limits), time.monotonic() + seconds)
     labels, by_feature = json.loads(call.labels), _by_feature_and_hour()

@@ -117,7 +117,7 @@ async def admit(run: LiveRun | None, io: IO, submission: Submission) -> Attempt 
     with released_on_error(run, call_id):
         held = await hold(run, io, call_id, claim, seconds, counter.count, limit_searches)
         if client := submission.clients_hold:
-            await run.store.do(io, partial(run.store.ledger.adopt, call_id, client))
+            await run.store.ledger.adopt(io, call_id, client)
         return Attempt(run, io, request, held, pricer, submission.rejected, submission.is_fixed)
 
 

@@ -7,9 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from runcap import alerts, telemetry
 from runcap._errors import Stopped
-from runcap._io import IO
+from runcap._io import IO, SYNC, finish
 from runcap._status import Basis, Outcome
 from runcap._text import storable
 from runcap.gate import _refusals
@@ -19,7 +18,8 @@ from runcap.gate._decide import refusal_for_cut
 from runcap.gate._hold import Hold, breaker_policy, record_refusal
 from runcap.gate._loops import refuse_loop
 from runcap.gate._memory import memory_of
-from runcap.gate._queue import Holder, note_holder, wake_queues
+from runcap.gate._queue import Holder, note_holder
+from runcap.gate._settle import settle
 from runcap.loops import StreamRepetition
 from runcap.pricing import Pricer
 from runcap.runs import LiveRun, caller
@@ -188,7 +188,7 @@ class Attempt:
         note_holder(self.call.id, Holder(waiting, self._loop, self.run.id, self._ceilings, self.charge_later))
 
     def _charge_hold(self) -> None:
-        self._record(Charge(Outcome.ABANDONED, Basis.ASSUMED), None)
+        finish(self._record(SYNC, Charge(Outcome.ABANDONED, Basis.ASSUMED), None))
 
     async def _settle(self, outcome: Outcome, reply: Reply | None, fault: bool = True) -> None:
         self.outcome, self.reply = outcome, reply
@@ -203,7 +203,7 @@ class Attempt:
             if reply.whole:
                 self._learn_from_answer(reply)
         healthy = self._healthy(outcome, reply) if fault else None
-        await self.run.store.do(self._io, lambda: self._record(charge, healthy))
+        await self._record(self._io, charge, healthy)
         if self.after_settling:
             await self.after_settling()
 
@@ -263,28 +263,23 @@ class Attempt:
         our_doing = outcome == Outcome.REJECTED or (reply and reply.error and not reply.error.fault)
         return None if our_doing and self.run.settings.breaker.count == "faults" else False
 
-    def _record(self, charge: Charge, healthy: bool | None) -> None:
-        run = self.run
-        health = Health(self._hold.claim.breaker, breaker_policy(run), healthy, self._hold.probe)
+    async def _record(self, io: IO, charge: Charge, healthy: bool | None) -> None:
+        health = Health(self._hold.claim.breaker, breaker_policy(self.run), healthy, self._hold.probe)
+        await settle(self.run, io, self._hold, charge, health, self._leave_flight)
+        self._leave_flight(self.call)
 
-        def write() -> None:
-            if settled := run.store.ledger.settle(self.call.id, charge, health):
-                self.call, run.row = settled.call, settled.run
-                wake_queues(run.store, self._ceilings)
-                telemetry.call_settled(settled.call)
-                alerts.call_settled(run.store, run.settings, settled, health.breaker)
-
-        # If the store fails, the caller still gets the reply that was paid for, and the hold binds meanwhile.
-        run.store.lease.write(write)
-        run.in_flight.pop(self.call.id, None)
-        note_holder(self.call.id, None)
+    def _leave_flight(self, call: CallRow) -> None:
+        self.call = call
+        self.run.in_flight.pop(call.id, None)
+        note_holder(call.id, None)
 
     def _cut_short(self, reply: Reply) -> Stopped:
         run = self.run
         refusal = refusal_for_cut(run.id, self._hold.claim.demand, self._hold.verdict, self.call.nanos)
         refusal.stop.partial = reply.body
         record = partial(record_refusal, refusal=refusal)
-        run.store.lease.write(lambda: run.store.ledger.at(run.chain, run.labels, run.limits(), "", record))
+        at = run.store.ledger.at
+        run.store.lease.write(lambda: finish(at(SYNC, run.chain, run.labels, run.limits(), "", record)))
         return run.announce(refusal.stop)
 
 

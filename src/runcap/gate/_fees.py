@@ -1,12 +1,11 @@
 """Costs other than model calls, such as a search API's fee. They pass the same gate and share its ledger."""
 
-from runcap import alerts, telemetry
 from runcap._io import IO
 from runcap._status import Basis, Outcome, Reason
 from runcap.gate import _refusals
 from runcap.gate._ceilings import Demand, Need
 from runcap.gate._hold import Claim, hold, new_call_id, released_on_error
-from runcap.gate._queue import wake_queues
+from runcap.gate._settle import settle
 from runcap.runs import LiveRun
 from runcap.store import FEE, Charge
 
@@ -15,17 +14,9 @@ async def charge_fee(run: LiveRun, io: IO, nanos: int, name: str, *, may_wait: b
     """Charge a fee, or raise `Stopped`. It counts in dollars alone, and is no step or call."""
     demand = Demand(Need(nanos), Need(0), wanted=0, floor=0, expected_nanos=nanos, is_fee=True)
     claim = Claim(demand, FEE, "", name, Reason.SECONDS if run.is_watched_overdue() else None)
-    store, call_id = run.store, new_call_id()
+    call_id = new_call_id()
     seconds = run.settings.gate.wait_seconds if may_wait else 0
     crowded = _refusals.crowded if may_wait else _refusals.crowded_on_event_loop
     with released_on_error(run, call_id):
         held = await hold(run, io, call_id, lambda: claim, seconds, keeps_order=False, crowded=crowded)
-
-    def settle() -> None:
-        if settled := store.ledger.settle(call_id, Charge(Outcome.OK, Basis.REPORTED, nanos)):
-            run.row = settled.run
-            wake_queues(store, (ceiling.id for ceiling in held.verdict.ceilings))
-            telemetry.call_settled(settled.call)
-            alerts.call_settled(store, run.settings, settled, claim.breaker)
-
-    await store.do(io, lambda: store.lease.write(settle))
+    await settle(run, io, held, Charge(Outcome.OK, Basis.REPORTED, nanos))

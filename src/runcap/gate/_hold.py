@@ -97,11 +97,9 @@ async def hold(
         seconds = min(wait_seconds, _OWN_HOLD_WAIT_SECONDS) if waiter.waits_for_itself else wait_seconds
         return min(moved + seconds, began + wait_seconds * _LONGEST_QUEUE_WAITS) - time.monotonic()
 
-    def try_once() -> Hold | Wait | Count | SearchLess | Refuse:
-        crowd = waiter.crowd() if patient else None
-        if crowd and not keeps_order:
-            crowd = crowd._replace(ahead=frozenset())
-        return _try(run, quote(), call_id, crowd)
+    def crowd() -> Crowd | None:
+        others = waiter.crowd() if patient else None
+        return others._replace(ahead=frozenset()) if others and not keeps_order else others
 
     try:
         while True:
@@ -111,7 +109,7 @@ async def hold(
             if patient and keeps_order and not waiter.has_turn:
                 await waiter.sleep(min(seconds, left or seconds))
                 continue
-            answer = await run.store.do(io, try_once)
+            answer = await _try(run, io, quote(), call_id, crowd)
             if isinstance(answer, Hold):
                 return answer
             if isinstance(answer, Refuse):
@@ -157,12 +155,18 @@ def _collect_once_since(began: float) -> None:
         charge_stranded()
 
 
-def _try(
-    run: LiveRun, claim: Claim, call_id: str, crowd: Crowd | None
+def _do_chores(run: LiveRun) -> None:
+    run.store.lease.reap()
+    run.owner()
+
+
+async def _try(
+    run: LiveRun, io: IO, claim: Claim, call_id: str, crowd: Callable[[], Crowd | None]
 ) -> Hold | Wait | Count | SearchLess | Refuse:
     """One transaction. A refusal is returned, not raised, so that the stop which it records is committed."""
-    run.store.lease.reap()
-    owner, client = run.owner(), claim.clients_hold
+    store, lease, client = run.store, run.store.lease, claim.clients_hold
+    if lease.has_chores(run.settings.store.lease_seconds):
+        await store.do(io, partial(_do_chores, run))
     labels = labels_for(run, client)
 
     def act(locked: LockedPosition) -> Hold | Wait | Count | SearchLess | Refuse:
@@ -170,7 +174,7 @@ def _try(
         run.row = position.runs[0]
         run.check_owner(run.row)
         run.see(position.runs)
-        verdict = decide(position, claim.demand, crowd)
+        verdict = decide(position, claim.demand, crowd())
         if isinstance(verdict, Refuse):
             # The stop is what shows that a run waits, and its end is what the waiting call looks for.
             waits = run.waits_out(verdict.stop)
@@ -178,14 +182,14 @@ def _try(
         if not isinstance(verdict, Go):
             return verdict
         text = json.dumps(labels, sort_keys=True) if client else run.labels_json
-        call = _call_row(position, claim, verdict, call_id, owner, text)
+        call = _call_row(position, claim, verdict, call_id, lease.id, text)
         locked.hold(call, verdict.reserve)
         return Hold(claim, call, verdict, not run.row.watch and locked.let_through(breaker_policy(run)))
 
     chain, clients_call = chain_for(run, claim.host), client.id if client else None
-    answer = run.store.ledger.at(chain, labels, run.limits(), claim.breaker, act, clients_call)
+    answer = await store.ledger.at(io, chain, labels, run.limits(), claim.breaker, act, clients_call)
     if isinstance(answer, Refuse):
-        run.announce(answer.stop)
+        await store.do(io, partial(run.announce, answer.stop))
     return answer
 
 

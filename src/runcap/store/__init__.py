@@ -18,14 +18,14 @@ from runcap.store._alerts import (
     trailing_nanos,
 )
 from runcap.store._allowance import ALL, Allowance, Credit, Latch, LimitName, fingerprint_of
-from runcap.store._breakers import Breaker
+from runcap.store._breakers import Breaker, Health
 from runcap.store._breakers import Policy as BreakerPolicy
 from runcap.store._database import Database, unusable
 from runcap.store._forget import Erasure, erase, plan_erasure
 from runcap.store._jobs import DeadLetter, JobRow, JobState, Pause, dead_letters
 from runcap.store._journal import ToolHealth, WaitingRun, waiting_runs
 from runcap.store._keys import KEY_PREFIX, GatewayKey, matches_any
-from runcap.store._ledger import Charge, Health, LockedPosition, Position, Settled
+from runcap.store._ledger import Charge, LockedPosition, Position, Settled
 from runcap.store._periods import Period, period_of, zone_of
 from runcap.store._prune import month_start, prune, prune_if_due
 from runcap.store._queries import (

@@ -6,7 +6,6 @@ time zone is made of whole ones.
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from datetime import date
 from functools import lru_cache
@@ -64,29 +63,33 @@ def _among(accounts: Collection[Account]) -> tuple[str, list[str]]:
     return f"label IN ({marks(labels)}) AND value IN ({marks(values)})", labels + values
 
 
-def stored_limits(reader: Reader, accounts: Collection[Account]) -> dict[Account, list[Limit]]:
-    found: dict[Account, list[Limit]] = defaultdict(list)
-    if accounts:
-        among, values = _among(accounts)
-        sql = f"SELECT value, label, per, nanos, overdraft_nanos, starts, timezone FROM limits WHERE {among}"
-        for value, *row in reader.rows(sql, values):
-            found[Account(row[0], value)].append(limit_from(*row))
-    return found
+def stored_limits(reader: Reader, accounts: Collection[Account]) -> Iterable[tuple[Account, Limit]]:
+    if not accounts:
+        return ()
+    among, values = _among(accounts)
+    sql = f"SELECT value, label, per, nanos, overdraft_nanos, starts, timezone FROM limits WHERE {among}"
+    return ((Account(row[0], value), limit_from(*row)) for value, *row in reader.soon(sql, values))
 
 
-def credits(reader: Reader, accounts: Collection[Account], *, lock: bool = False) -> dict[Account, int]:
+def credits(
+    reader: Reader, accounts: Collection[Account], *, lock: bool = False
+) -> Iterable[tuple[Account, int]]:
     """What is left to those of these accounts that were ever given credit."""
     if not accounts:
-        return {}
+        return ()
     among, values = _among(accounts)
     sql = f"SELECT label, value, nanos FROM credits WHERE {among} ORDER BY label, value"
-    rows = reader.rows(f"{sql} FOR UPDATE" if lock else sql, values)
-    return {Account(label, value): nanos for label, value, nanos in rows if (label, value) in accounts}
+    rows = reader.soon(f"{sql} FOR UPDATE" if lock else sql, values)
+    return ((Account(label, value), nanos) for label, value, nanos in rows if (label, value) in accounts)
 
 
-def credit_spent(reader: Reader, account: Account, period: Period) -> int:
+def credit_spent(
+    reader: Reader, pairs: Iterable[tuple[Account, Period]]
+) -> dict[tuple[Account, Period], int]:
+    """What the credit of each account has paid for in the period beside it."""
     sql = "SELECT sum(nanos) FROM credit_spent WHERE label = ? AND value = ? AND time >= ? AND time < ?"
-    return int(reader.rows(sql, (*account, period.starts, period.ends))[0][0] or 0)
+    asked = {(one, period): reader.soon(sql, (*one, period.starts, period.ends)) for one, period in pairs}
+    return {pair: int(nanos or 0) for pair, rows in asked.items() for (nanos,) in rows}
 
 
 def spend_credit(tx: Transaction, account: Account, time: float, nanos: int) -> None:
@@ -173,7 +176,7 @@ class Accounts:
                 if earlier != nanos:
                     raise KeyConflict(f"The key {key!r} added {dollars(earlier)} before. Use a new key.")
                 return False
-            if credits(tx, [account], lock=True).get(account, 0) + nanos > MAX_USD * NANOS_PER_USD:
+            if dict(credits(tx, [account], lock=True)).get(account, 0) + nanos > MAX_USD * NANOS_PER_USD:
                 raise UsageError(f"Credit may come to at most {MAX_USD} dollars, so none was added.")
             tx.run(
                 "INSERT INTO credits VALUES (?, ?, ?) ON CONFLICT (label, value)"

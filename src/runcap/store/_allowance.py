@@ -54,6 +54,10 @@ class LimitName(NamedTuple):
         return labels.get(self.label, "") == self.value
 
 
+def name_of(limit: Limit, value: str) -> str:
+    return str(LimitName(limit.per, limit.each or "", value))
+
+
 class Latch(NamedTuple):
     name: str
     time: float
@@ -88,7 +92,7 @@ class Allowance(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(LimitName(self.limit.per, self.limit.each or "", self.value))
+        return name_of(self.limit, self.value)
 
     @property
     def scope(self) -> str:

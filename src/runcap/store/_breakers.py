@@ -1,9 +1,10 @@
 """Circuit breakers for providers and tools, shared by every process. A healthy one has no row."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from runcap._text import storable
-from runcap.store._database import Database, Transaction
+from runcap.store._database import Database, Transaction, marks
 from runcap.store._patience import retried
 
 
@@ -23,12 +24,28 @@ class Breaker(NamedTuple):
         return 0 if self.open_until is None else max(0, self.open_until - now)
 
 
+class Health(NamedTuple):
+    """What an attempt says of its provider."""
+
+    breaker: str
+    policy: Policy
+    healthy: bool | None
+    """None if it says nothing either way."""
+    probe: bool
+
+
 _SELECT = "SELECT name, failures, open_until, hint FROM breakers"
 
 
+def locked(tx: Transaction, names: Sequence[str]) -> Iterable[Breaker]:
+    """Those of them that are not healthy."""
+    return map(
+        Breaker._make, tx.soon(f"{_SELECT} WHERE name IN ({marks(names)}) ORDER BY name FOR UPDATE", names)
+    )
+
+
 def read(tx: Transaction, name: str) -> Breaker:
-    rows = tx.rows(f"{_SELECT} WHERE name = ? FOR UPDATE", (name,))
-    return Breaker(*rows[0]) if rows else Breaker(name)
+    return next(iter(locked(tx, [name])), Breaker(name))
 
 
 def let_through(tx: Transaction, breaker: Breaker, policy: Policy) -> bool:

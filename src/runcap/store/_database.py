@@ -4,7 +4,7 @@ Statements use `?` for parameters. A `SELECT` that ends in `FOR UPDATE` locks it
 transaction ends. Every failure of the database is raised as `Stopped` with the reason `store`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
@@ -27,13 +27,14 @@ class Reader(Protocol):
 
     def rows(self, sql: str, values: Values = ()) -> list[Row]: ...
 
+    def soon(self, sql: str, values: Values = ()) -> Iterable[Row]:
+        """A query that may wait until its rows are first iterated over, so that it can travel with others."""
 
-class Transaction(Protocol):
+
+class Transaction(Reader, Protocol):
     @property
     def now(self) -> float:
         """The database's clock in epoch seconds, read once per transaction."""
-
-    def rows(self, sql: str, values: Values = ()) -> list[Row]: ...
 
     def run(self, sql: str, values: Values = ()) -> None:
         """A statement whose result nobody needs, so it may travel with the next one."""
@@ -42,7 +43,7 @@ class Transaction(Protocol):
         """Lock what has no row yet, until the transaction ends."""
 
 
-class Database(Protocol):
+class Database(Reader, Protocol):
     name: str
     """Where it is, fit to print: never a password."""
     remote: bool
@@ -52,8 +53,9 @@ class Database(Protocol):
     def transaction(self) -> AbstractContextManager[Transaction]:
         """Commits at its end, or rolls back on an exception. Does not nest."""
 
-    def rows(self, sql: str, values: Values = ()) -> list[Row]:
-        """Read outside any transaction."""
+    @property
+    def is_in_use_here(self) -> bool:
+        """Whether this thread is in the middle of using it, as when a finalizer has interrupted that."""
 
     def stream(self, sql: str, values: Values = ()) -> Iterator[Row]:
         """Read many rows in constant memory, holding up no writer."""

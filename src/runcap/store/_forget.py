@@ -174,7 +174,7 @@ def _erase_totals(tx: Transaction, account: Account) -> None:
     for period in map(Period._make, tx.rows("SELECT * FROM periods WHERE label = ?", (account.label,))):
         key = (*period, account.value)
         for spent_nanos, calls in tx.rows(f"SELECT spent_nanos, calls FROM usage {row}", key):
-            add(tx, [period], {account.label: FORGOTTEN}, Totals(spent_nanos, 0, calls))
+            add(tx, (period, FORGOTTEN), Totals(spent_nanos, 0, calls))
             # A call that began a moment ago still needs its hold.
             tx.run(f"UPDATE usage SET spent_nanos = 0, calls = 0 {row}", key)
             tx.run(f"DELETE FROM usage {row} AND held_nanos = 0", key)

@@ -107,12 +107,25 @@ class Lease:
         """Make a write that is safe to repeat: now, or else as soon as the store takes it."""
         try:
             in_a_hurry(write) if self._database.patience.has_just_run_out else write()
-        except Stopped as problem:
-            log.warning("A write to the ledger is put off. %s", problem)
-            self.defer(write)
-        except BaseException as error:  # Ctrl-C, in a process that may live on
-            self.recover(error, write)
-            raise
+        except BaseException as error:
+            self.put_off(error, write)
+
+    def put_off(self, error: BaseException, write: Callable[[], object]) -> None:
+        """Defer a write that has failed. Any error but the store's, such as Ctrl-C, is raised again."""
+        self.recover(error, write)
+        if not isinstance(error, Stopped):
+            raise error
+        log.warning("A write to the ledger is put off. %s", error)
+
+    def has_chores(self, seconds: float) -> bool:
+        """Whether `reap`, or `owner` with these seconds, would use the database."""
+        is_due = time.monotonic() >= self._reap_at or time.time() >= self._renew_at
+        return is_due or bool(self._deferred) or seconds != self._seconds or self._thread is None
+
+    @property
+    def id(self) -> str:
+        """What `owner` returns, for a caller who knows that there are no chores."""
+        return self._owner
 
     def catch_up(self) -> None:
         if not self._deferred:

@@ -22,6 +22,9 @@ class Period(NamedTuple):
     label: str
     """The label that splits it into allowances, or ""."""
 
+    def holds(self, time: float) -> bool:
+        return self.starts <= time < self.ends
+
 
 def zone_of(name: str | None) -> tzinfo:
     return ZoneInfo(name) if name else tzlocal.get_localzone()

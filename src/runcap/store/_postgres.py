@@ -14,7 +14,7 @@ import secrets
 import selectors
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -265,6 +265,8 @@ class _Transaction:
         self._now = Clock.injected() if Clock.injected else None
         self._seconds = BULK_SECONDS if bulk else STATEMENT_SECONDS
         self._unsent: list[tuple[str, Values]] = []
+        self._answers: dict[int, list[list[Row]]] = {}
+        """Where the rows of an unsent query go, by its place among the unsent statements."""
         self._begin = (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {SCHEMA};"
             f" SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL statement_timeout = '{self._seconds}s';"
@@ -274,14 +276,28 @@ class _Transaction:
     @property
     def now(self) -> float:
         if self._now is None:
-            [(self._now,)] = self.send((_CLOCK, ()))[-1]
+            self._send_with_clock()
+        assert self._now is not None
         return self._now
 
+    def _send_with_clock(self) -> None:
+        if self._now is None:
+            [(self._now,)] = self.send((_CLOCK, ()))[-1]
+        else:
+            self.send()
+
     def rows(self, sql: str, values: Values = ()) -> list[Row]:
-        if self._now is not None:
-            return self.send((sql, values))[-1]
-        *_, rows, [(self._now,)] = self.send((sql, values), (_CLOCK, ()))
-        return rows
+        return list(self.soon(sql, values))
+
+    def soon(self, sql: str, values: Values = ()) -> Iterable[Row]:
+        def answer() -> Iterator[Row]:
+            if not found:
+                self._send_with_clock()
+            yield from found[0]
+
+        found = self._answers[len(self._unsent)] = []
+        self.run(sql, values)
+        return answer()
 
     def run(self, sql: str, values: Values = ()) -> None:
         self._unsent.append((sql, tuple(values)))
@@ -290,12 +306,18 @@ class _Transaction:
         self.run(*_lock_statement(name, shared))
 
     def send(self, *statements: tuple[str, Values], can_cancel: bool = True) -> list[list[Row]]:
-        batch, self._unsent = [*self._unsent, *statements], []
+        batch, answers, self._unsent, self._answers = [*self._unsent, *statements], self._answers, [], {}
         if self._link is None:
-            return self._send_first(batch)
-        give_up = time.monotonic() + self._seconds + SILENCE_SECONDS
-        waiting = self._waiting if can_cancel else Waiting(0)
-        return self._trip(self._link, batch, lambda: time.monotonic() >= min(give_up, waiting.give_up_at))
+            results = self._send_first(batch)
+        else:
+            give_up = time.monotonic() + self._seconds + SILENCE_SECONDS
+            waiting = self._waiting if can_cancel else Waiting(0)
+            results = self._trip(
+                self._link, batch, lambda: time.monotonic() >= min(give_up, waiting.give_up_at)
+            )
+        for place, found in answers.items():
+            found.append(results[place - len(batch)])
+        return results
 
     def _send_first(self, batch: list[tuple[str, Values]]) -> list[list[Row]]:
         """A first trip commits no write, so it is made again if its connection turns out to be broken."""
@@ -442,6 +464,12 @@ class Postgres:
         pool, waiting = self._own(), current_waiting()
         with self._errors(), pool.turn(waiting), closing(_Transaction(pool, waiting)) as tx:
             return tx.send((sql, values), ("COMMIT", ()))[-2]
+
+    soon = rows
+
+    @property
+    def is_in_use_here(self) -> bool:
+        return self._own().is_my_turn
 
     def stream(self, sql: str, values: Values = ()) -> Iterator[Row]:
         def batches() -> Generator[list[Row], None, None]:

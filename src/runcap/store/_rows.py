@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import operator
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 from runcap._call import Call
@@ -243,6 +246,18 @@ def select(row: type[RunRow | CallRow | ToolRow], table: str) -> str:
 
 def insert(row: type[RunRow | CallRow | ToolRow], table: str) -> str:
     return f"INSERT INTO {table} ({', '.join(row._fields)}) VALUES ({marks(row._fields)})"
+
+
+def update(tx: Transaction, table: str, before: RunRow | CallRow, after: RunRow | CallRow) -> None:
+    """Write the columns that differ. The row must have been locked when it was read."""
+    if before is not after and any(differs := tuple(map(operator.ne, before, after))):
+        tx.run(_update(after._fields, table, differs), (*compress(after, differs), after.id))
+
+
+@lru_cache(maxsize=256)
+def _update(columns: tuple[str, ...], table: str, differs: tuple[bool, ...]) -> str:
+    assignments = ", ".join(f"{column} = ?" for column in compress(columns, differs))
+    return f"UPDATE {table} SET {assignments} WHERE id = ?"
 
 
 SELECT_RUNS = select(RunRow, "runs")

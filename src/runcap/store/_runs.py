@@ -1,7 +1,7 @@
 """A run's life in the ledger: opened, stopped, ended, orphaned and taken up again."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from runcap.store._allowance import ALL_SCOPE, Allowance, LimitName, fingerprint
 from runcap.store._database import Database, Transaction, marks
 from runcap.store._label_index import index_labels
 from runcap.store._patience import retried
-from runcap.store._rows import SELECT_RUNS, NewEntry, RunRow, insert, put_entries
+from runcap.store._rows import SELECT_RUNS, NewEntry, RunRow, insert, put_entries, update
 
 LIMIT_COLUMNS = {
     "usd": "limit_nanos",
@@ -23,8 +23,8 @@ LIMIT_COLUMNS = {
     "seconds": "limit_seconds",
 }
 BUDGET_COLUMNS = LIMIT_COLUMNS | {"overdraft": "overdraft_nanos"}
-_NO_STOP = dict.fromkeys(("stop_reason", "stop_scope", "stop_message"))
-_RUNNING = {"status": Status.RUNNING.value, "interrupted": 0} | dict.fromkeys(
+_NO_STOP: dict[str, Any] = dict.fromkeys(("stop_reason", "stop_scope", "stop_message"))
+_RUNNING: dict[str, Any] = {"status": Status.RUNNING.value, "interrupted": 0} | dict.fromkeys(
     ("ended", "reason", "scope", "message")
 )
 _NOBODY: Mapping[str, str] = MappingProxyType({})
@@ -56,25 +56,38 @@ class Opened(NamedTuple):
     """False if it had ended, and only its result is wanted."""
 
 
-def lock_runs(tx: Transaction, ids: Sequence[str]) -> list[RunRow]:
+def locked_runs(tx: Transaction, ids: Sequence[str]) -> Iterable[RunRow]:
+    return map(RunRow._make, tx.soon(f"{SELECT_RUNS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE", ids))
+
+
+def family_of(by_id: Mapping[str, RunRow], ids: Sequence[str]) -> list[RunRow]:
     """In the order of `ids`. The first must exist; an ancestor that was pruned binds no more."""
-    rows = tx.rows(f"{SELECT_RUNS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE", ids)
-    by_id = {row[0]: RunRow(*row) for row in rows}
     if ids[0] not in by_id:
         raise Stopped(f"Run {ids[0]} is no longer in the store. Start a new run.", Reason.STORE)
     return [by_id[id] for id in ids if id in by_id]
 
 
-def put_stop(tx: Transaction, run_id: str, stop: Stopped, fingerprint: str | None = None) -> None:
+def lock_runs(tx: Transaction, ids: Sequence[str]) -> list[RunRow]:
+    return family_of({run.id: run for run in locked_runs(tx, ids)}, ids)
+
+
+def with_stop(run: RunRow, stop: Stopped, fingerprint: str | None = None) -> RunRow:
     """The first stop stands, but a person's outranks a limit's: it also bars the closing call."""
-    first = "" if stop.reason == Reason.CANCELLED else " AND stop_reason IS NULL"
-    amounts = (None if usd is None else to_nanos(usd) for usd in (stop.limit_usd, stop.used_usd))
-    resets = stop.resets_at.timestamp() if stop.resets_at else None
-    tx.run(
-        "UPDATE runs SET stop_reason = ?, stop_scope = ?, stop_message = ?, stop_limit_nanos = ?,"
-        f" stop_used_nanos = ?, stop_resets = ?, stop_fingerprint = ? WHERE id = ?{first}",
-        (str(stop.reason), stop.scope, storable(stop.message), *amounts, resets, fingerprint, run_id),
+    if run.stop_reason is not None and stop.reason != Reason.CANCELLED:
+        return run
+    return run._replace(
+        stop_reason=str(stop.reason),
+        stop_scope=stop.scope,
+        stop_message=storable(stop.message),
+        stop_limit_nanos=None if stop.limit_usd is None else to_nanos(stop.limit_usd),
+        stop_used_nanos=None if stop.used_usd is None else to_nanos(stop.used_usd),
+        stop_resets=stop.resets_at.timestamp() if stop.resets_at else None,
+        stop_fingerprint=fingerprint,
     )
+
+
+def put_stop(tx: Transaction, run: RunRow, stop: Stopped, fingerprint: str | None = None) -> None:
+    update(tx, "runs", run, with_stop(run, stop, fingerprint))
 
 
 def waits_for_limit(run: RunRow) -> bool:
@@ -82,12 +95,12 @@ def waits_for_limit(run: RunRow) -> bool:
     return run.kind != "agent" and run.stop_scope != ALL_SCOPE and bool(LimitName.in_scope(run.stop_scope))
 
 
-def lift_if_changed(tx: Transaction, run: RunRow, allowances: Sequence[Allowance]) -> RunRow:
+def lifted_if_changed(run: RunRow, allowances: Sequence[Allowance]) -> RunRow:
     """Lift a standing limit's stop if the limit has changed since, or is not one of this caller's."""
     if waits_for_limit(run) and run.stop_fingerprint != (
         fingerprint_of(allowances, run.stop_scope) or "gone"
     ):
-        return _update(tx, run, **_NO_STOP)
+        return run._replace(**_NO_STOP)
     return run
 
 
@@ -105,10 +118,9 @@ def check_epoch(run_id: str, stored: int | None, ours: int) -> None:
         raise Stopped(message, Reason.CANCELLED)
 
 
-def revive(tx: Transaction, run: RunRow, owner: str | None) -> None:
+def revived(run: RunRow, owner: str | None, now: float) -> RunRow:
     """Its owner was given up for dead, as after a laptop's sleep, but is back before anyone took over."""
-    if run.reason == Reason.CRASHED:
-        _update(tx, run, **_RUNNING, owner=owner, active_since=tx.now)
+    return run._replace(**_RUNNING, owner=owner, active_since=now) if run.reason == Reason.CRASHED else run
 
 
 def _update(tx: Transaction, run: RunRow, **changes: Any) -> RunRow:
@@ -175,7 +187,7 @@ class Runs:
                 )
             elif run.kind == "agent" and ending.status != Status.COMPLETED:
                 # Tools that were abandoned, and their sub-agents, must not go on spending.
-                put_stop(tx, run_id, Stopped(ending.message, ending.reason, ending.scope or "run"))
+                put_stop(tx, run, Stopped(ending.message, ending.reason, ending.scope or "run"))
             return _update(
                 tx,
                 run,
@@ -201,7 +213,7 @@ class Runs:
         with self._database.transaction() as tx:
             [run] = lock_runs(tx, [run_id])
             if epoch in (None, run.epoch):
-                put_stop(tx, run_id, stop, fingerprint)
+                put_stop(tx, run, stop, fingerprint)
                 _update(tx, run, interrupted=0)
 
     @retried

@@ -159,6 +159,12 @@ class SQLite:
                 except sqlite3.OperationalError as error:
                     self._wait_or_raise(error, waiting)
 
+    soon = rows
+
+    @property
+    def is_in_use_here(self) -> bool:
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
     def is_busy(self) -> bool:
         """Tries the write lock, unless it was found taken a moment ago."""
         if time.monotonic() < self._busy_until:
@@ -212,6 +218,8 @@ class _Transaction:
 
     def rows(self, sql: str, values: Values = ()) -> list[Row]:
         return self._connection.execute(sql.removesuffix(" FOR UPDATE"), values).fetchall()
+
+    soon = rows
 
     def run(self, sql: str, values: Values = ()) -> None:
         self._connection.execute(sql, values)

@@ -62,6 +62,7 @@ class Store:
 
     def close(self) -> None:
         self.lease.close()
+        self.ledger.close()
         self.database.close()
 
 

@@ -7,12 +7,12 @@ limit. So adding or editing a limit never forgets spend, and a new period needs 
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from runcap._settings import Limit
 from runcap._status import Outcome
-from runcap.store._database import Database, Reader, Transaction, marks
+from runcap.store._database import Database, Reader, Row, Transaction, marks
 from runcap.store._patience import retried
 from runcap.store._periods import Period, parts_of, period_of
 from runcap.store._rows import FEE
@@ -43,10 +43,12 @@ IfUncounted = Callable[[Period], Mapping[str, Totals]]
 """Gives the totals, by label value, of a period that is not counted."""
 
 
-def counted_periods(tx: Transaction, time: float) -> list[Period]:
-    """In the order in which their rows are locked."""
-    sql = "SELECT ends, starts, label FROM periods WHERE ends > ? AND starts <= ?"
-    return sorted(Period(*row) for row in tx.rows(sql, (int(time), int(time))))
+def counted_periods(tx: Transaction, since: float) -> list[Period]:
+    """Those that had not ended by this time."""
+    return [
+        Period(*row)
+        for row in tx.rows("SELECT ends, starts, label FROM periods WHERE ends > ?", (int(since),))
+    ]
 
 
 @retried
@@ -58,7 +60,7 @@ def start_counting(database: Database, limits: Iterable[Limit]) -> None:
             if not _is_counted(tx, period):
                 tx.run("INSERT INTO periods VALUES (?, ?, ?)", period)
                 for value, totals in summed_from_calls(tx, period).items():
-                    add(tx, [period], {period.label: value}, totals)
+                    add(tx, (period, value), totals)
 
 
 def _is_counted(reader: Reader, period: Period) -> bool:
@@ -79,33 +81,44 @@ def summed_from_calls(reader: Reader, period: Period) -> dict[str, Totals]:
     return totals
 
 
-def add(tx: Transaction, periods: Iterable[Period], labels: Mapping[str, str], change: Totals) -> None:
-    for period in periods:
-        tx.run(
-            "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (ends, starts, label, value)"
-            " DO UPDATE SET spent_nanos = usage.spent_nanos + excluded.spent_nanos,"
-            " held_nanos = usage.held_nanos + excluded.held_nanos, calls = usage.calls + excluded.calls",
-            (*period, labels.get(period.label, ""), *change[:3]),
-        )
+def add(tx: Transaction, row: tuple[Period, str], change: Totals) -> None:
+    """`row` is a period and a value of its label."""
+    tx.run(
+        "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (ends, starts, label, value)"
+        " DO UPDATE SET spent_nanos = usage.spent_nanos + excluded.spent_nanos,"
+        " held_nanos = usage.held_nanos + excluded.held_nanos, calls = usage.calls + excluded.calls",
+        (*row[0], row[1], *change[:3]),
+    )
 
 
-def lock(tx: Transaction, periods: Iterable[Period], labels: Mapping[str, str]) -> None:
-    for period in periods:
-        tx.lock(f"usage:{period.starts}:{period.ends}:{period.label}:{labels.get(period.label, '')}")
+def lock(tx: Transaction, rows: Iterable[tuple[Period, str]]) -> None:
+    for period, value in sorted(rows):
+        tx.lock(f"usage:{period.starts}:{period.ends}:{period.label}:{value}")
 
 
 def totals_of(
     reader: Reader, parts: Sequence[Period], values: Sequence[str] | None, if_uncounted: IfUncounted
 ) -> dict[str, Totals]:
     """The sum of these periods, which share a label, for each of `values`; with None, for all in use."""
+    return totals_in(usage_rows(reader, parts, values), parts, values, if_uncounted)
+
+
+def usage_rows(reader: Reader, parts: Sequence[Period], values: Sequence[str] | None) -> Iterable[Row]:
     among = "" if values is None else f" AND value IN ({marks(values)})"
-    rows = reader.rows(
+    return reader.soon(
         "SELECT periods.ends, periods.starts, value, spent_nanos, held_nanos, calls FROM periods"
         " LEFT JOIN usage ON usage.ends = periods.ends AND usage.starts = periods.starts"
         f" AND usage.label = periods.label{among}"
         f" WHERE periods.ends IN ({marks(parts)}) AND periods.label = ?",
         (*(values or ()), *(part.ends for part in parts), parts[0].label),
     )
+
+
+def totals_in(
+    found: Iterable[Row], parts: Sequence[Period], values: Collection[str] | None, if_uncounted: IfUncounted
+) -> dict[str, Totals]:
+    """`found` is the answer of `usage_rows`."""
+    rows = list(found)
     wanted = {part[:2] for part in parts}
     totals: dict[str, Totals] = defaultdict(Totals)
     for row in rows:

@@ -1,0 +1,211 @@
+"""One transaction serves all the operations on the ledger that are waiting in a process.
+
+An operation that finds the ledger idle is made at once, so a lone call waits for nobody. Those that arrive
+meanwhile queue, and a thread makes them together, in the order of their arrival. Nobody learns a result
+before it is committed. An application's thread never serves another thread, so Ctrl-C spoils no other call.
+
+An event loop must not wait for a database. It serves its own operations only if the store is a local file
+that is free, and then it takes all those of one turn of the loop together.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from runcap._errors import Stopped
+from runcap._io import IO, Waiting, Wakeup, current_waiting, with_waiting
+from runcap.store._books import Books, Footprint
+from runcap.store._database import Database, unusable
+from runcap.store._limits import counting
+from runcap.store._patience import retried
+
+T = TypeVar("T")
+
+MOST_OPERATIONS = 128
+"""In one transaction. This bounds the number of its locks, and how long other processes wait for them."""
+_LOOK_SECONDS = 0.25
+_AT_ONCE_SECONDS = 1
+
+
+class Operation(Generic[T]):
+    """`act` may be called more than once, and on another thread. If it raises `Stopped`, only it fails."""
+
+    def __init__(self, footprint: Footprint, act: Callable[[Books], T]) -> None:
+        self.footprint = footprint
+        self.waiting = current_waiting()
+        self.result: T | None = None
+        """Set once it is committed."""
+        self.error: BaseException | None = None
+        self.is_done = False
+        self.wakeup: Wakeup | None = None
+        self._act = act
+        self._fate: dict[None, bool] = {}
+
+    def withdraw(self) -> bool:
+        """Make sure that it is never made. Returns False if it is too late for that."""
+        return not self._fate.setdefault(None, False)
+
+    def apply(self, books: Books) -> tuple[T | None, Stopped | None]:
+        try:
+            return self._act(books) if self._fate.setdefault(None, True) else None, None
+        except Stopped as stop:
+            return None, stop
+
+    def end(self, result: T | None, error: BaseException | None) -> None:
+        self.result, self.error, self.is_done = result, error, True
+        if self.wakeup:
+            self.wakeup.set()
+
+
+class Batches:
+    """This process's way into one ledger."""
+
+    def __init__(self, database: Database) -> None:
+        self.pid = os.getpid()
+        self._database = database
+        self._queue: deque[Operation[Any]] = deque()
+        self._gathered: dict[asyncio.AbstractEventLoop, list[Operation[Any]]] = {}
+        self._turn = threading.Lock()
+        """Held while a batch is served."""
+        self._server = 0
+        """The thread that holds the turn."""
+        self._signals: queue.SimpleQueue[bool] | None = None
+        """Tells the thread that serves the queue to go on, or to end."""
+
+    async def make(self, io: IO, operation: Operation[T]) -> T:
+        """If the caller is cancelled, the operation is either made or withdrawn before this returns."""
+        try:
+            if self._database.is_in_use_here or (
+                self._turn.locked() and self._server == threading.get_ident()
+            ):
+                # A finalizer has interrupted a transaction, for whose end it would wait in vain.
+                raise unusable(self._database.name, "this thread is in the middle of using it", "Try again.")
+            if not io.is_async and self._is_idle:
+                self._in_turn(lambda: self._serve([operation]))
+            else:
+                operation.wakeup = io.wakeup()
+                self._gather(operation) if io.is_async else self._hand_to_thread([operation])
+                await self._wait_for(operation)
+        except asyncio.CancelledError:
+            operation.waiting.hurry()
+            while not operation.is_done:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await self._wait_for(operation)
+            raise
+        except BaseException:
+            operation.withdraw()
+            raise
+        if operation.error:
+            raise operation.error
+        return operation.result  # type: ignore[return-value]
+
+    def close(self) -> None:
+        if signals := self._signals:
+            self._signals = None
+            signals.put(False)
+
+    @property
+    def _is_idle(self) -> bool:
+        return not (self._queue or self._turn.locked())
+
+    async def _wait_for(self, operation: Operation[Any]) -> None:
+        assert operation.wakeup
+        while not operation.is_done:
+            await operation.wakeup.wait(_LOOK_SECONDS)
+            if (
+                not operation.is_done
+                and time.monotonic() >= operation.waiting.give_up_at
+                and operation.withdraw()
+            ):
+                operation.end(None, unusable(self._database.name, "it is busy", "Try again."))
+
+    def _gather(self, operation: Operation[Any]) -> None:
+        loop = asyncio.get_running_loop()
+        if (task := asyncio.current_task(loop)) and task.cancelling():
+            operation.waiting.hurry()
+        if loop not in self._gathered:
+            self._gathered[loop] = []
+            loop.call_soon(self._serve_gathered, loop)
+        self._gathered[loop].append(operation)
+
+    def _serve_gathered(self, loop: asyncio.AbstractEventLoop) -> None:
+        rest, no_waiting = self._gathered.pop(loop), Waiting(time.monotonic(), give_up_at=-math.inf)
+        try:
+            while rest and self._is_idle and not self._database.remote:
+                self._in_turn(with_waiting(no_waiting, partial(self._transact, rest[:MOST_OPERATIONS])))
+                del rest[:MOST_OPERATIONS]
+        except Exception:
+            pass  # The thread will wait for the store, or say what is wrong.
+        finally:
+            if rest:
+                self._hand_to_thread(rest)
+
+    def _hand_to_thread(self, operations: Sequence[Operation[Any]]) -> None:
+        self._queue.extend(operations)
+        if (signals := self._signals) is None:
+            signals = queue.SimpleQueue()
+            try:
+                threading.Thread(
+                    target=self._keep, args=(signals,), name="runcap-ledger", daemon=True
+                ).start()
+            except RuntimeError:  # No thread can start while Python shuts down.
+                return self._serve_queue()
+            self._signals = signals
+        return signals.put(True) if signals.empty() else None
+
+    def _keep(self, signals: queue.SimpleQueue[bool]) -> None:
+        while signals.get():
+            self._serve_queue()
+
+    def _serve_queue(self) -> None:
+        def serve_next() -> None:
+            batch = [self._queue.popleft() for _ in range(min(len(self._queue), MOST_OPERATIONS))]
+            if batch := [operation for operation in batch if not operation.is_done]:
+                self._serve(batch)
+
+        while self._queue:
+            self._in_turn(serve_next)
+
+    def _in_turn(self, serve: Callable[[], None]) -> None:
+        with self._turn:
+            try:
+                self._server = threading.get_ident()
+                serve()
+            finally:
+                self._server = 0
+
+    def _serve(self, batch: Sequence[Operation[Any]]) -> None:
+        """A batch waits for a locked store as long as its latest operation would have waited alone."""
+        began = time.monotonic()
+        waiting = batch[0].waiting if len(batch) == 1 else Waiting(max(one.waiting.since for one in batch))
+        try:
+            with_waiting(waiting, lambda: self._transact(batch))()
+        except Exception as error:
+            for operation in batch:
+                if len(batch) == 1:
+                    operation.end(None, error)
+                elif isinstance(error, Stopped) and time.monotonic() - began > _AT_ONCE_SECONDS:
+                    operation.end(None, Stopped(error.message, error.reason))
+                else:  # One operation may be to blame, so each is tried by itself.
+                    self._serve([operation])
+
+    def _transact(self, batch: Sequence[Operation[Any]]) -> None:
+        @retried
+        def attempt() -> list[tuple[Any, Stopped | None]]:
+            with self._database.transaction() as tx:
+                books = Books(tx, [operation.footprint for operation in batch])
+                outcomes = [operation.apply(books) for operation in batch]
+                books.write()
+                return outcomes
+
+        for operation, outcome in zip(batch, counting(self._database, attempt), strict=True):
+            if not operation.is_done:
+                operation.end(*outcome)
