@@ -1,0 +1,146 @@
+"""Calls that wait at the same time share a transaction, and each still gets its own answer."""
+
+import asyncio
+import contextlib
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+from guarded import bare, holds, post
+from support import python, wait_until
+
+import runcap
+from runcap.store import _batches, _ledger, open_store
+
+CALLERS = 40
+
+
+@pytest.fixture
+def fake(each_store, provider, configure):
+    configure('prices.model = { input = 3, output = 15 }\nlimits = [{ per = "day", usd = 1000 }]')
+    with runcap.cap():
+        post(bare())
+    return provider
+
+
+@pytest.fixture
+def sizes(fake, monkeypatch):
+    """How many operations each transaction of the ledger has served."""
+    found, books = [], _batches.Books
+
+    def counted(tx, footprints):
+        found.append(len(footprints))
+        return books(tx, footprints)
+
+    monkeypatch.setattr(_batches, "Books", counted)
+    return found
+
+
+async def gathered(texts):
+    """Each has a cap of its own, and all are open before the first call is made."""
+    http, together = bare(httpx2.AsyncClient), asyncio.Barrier(len(texts))
+
+    async def call(text):
+        async with runcap.cap(usd=1, labels={"user": text}):
+            await together.wait()
+            return (await post(http, text=text)).status_code
+
+    return await asyncio.gather(*map(call, texts), return_exceptions=True)
+
+
+def test_a_lone_call_is_served_by_its_own_thread(fake, sizes):
+    with runcap.cap(usd=1):
+        post(bare())
+    assert sizes == [1, 1]
+    assert open_store().ledger._batches._signals is None
+
+
+def test_tasks_share_transactions(fake, sizes, monkeypatch):
+    monkeypatch.setattr("runcap.store._lease.TICK_SECONDS", 3600)
+    open_store().lease.reap(force=True)
+    assert asyncio.run(gathered([f"u{n}" for n in range(CALLERS)])) == [200] * CALLERS
+    assert sum(sizes) == 2 * CALLERS and max(sizes) == CALLERS
+    assert sum(run.spent_nanos for run in open_store().runs.latest()) == fake.bill * 10**9 and not holds()
+
+
+def test_threads_that_arrive_during_a_transaction_share_the_next(fake, sizes, monkeypatch):
+    batches, write = open_store().ledger._batches, _batches.Batches._serve
+    together, http = threading.Barrier(CALLERS), bare()
+
+    def slow_at_first(self, batch):
+        if not sizes:
+            wait_until(lambda: len(batches._queue) + len(batch) == CALLERS)
+        write(self, batch)
+
+    def call(number):
+        with runcap.cap(usd=1):
+            together.wait()
+            return post(http).status_code
+
+    monkeypatch.setattr(_batches.Batches, "_serve", slow_at_first)
+    with ThreadPoolExecutor(CALLERS) as pool:
+        assert list(pool.map(call, range(CALLERS))) == [200] * CALLERS
+    assert sizes[0] == 1 and sizes[1] >= CALLERS - 1 and not holds()
+
+
+def test_a_record_that_the_database_rejects_fails_its_own_call_alone(fake, monkeypatch):
+    hold = _ledger.LockedPosition.hold
+
+    def spoiled(locked, call, reserved):
+        hold(locked, call._replace(host=None) if "bad" in call.labels else call, reserved)
+
+    monkeypatch.setattr(_ledger.LockedPosition, "hold", spoiled)
+    first, stop, last = asyncio.run(gathered(["first", "bad", "last"]))
+    assert (first, stop.reason, last, len(fake.requests)) == (200, "store", 200, 3)
+    assert not holds()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It sends SIGKILL")
+@pytest.mark.parametrize("moment", ["before the commit", "after the commit"])
+@pytest.mark.parametrize("kind", ["holds", "settlements"])
+def test_a_kill_in_the_middle_of_a_batch_leaves_all_of_it_or_none(fake, kind, moment):
+    code = f"""
+    import asyncio, os, signal, httpx2, runcap
+    from runcap.store import _batches, _books, _lease
+    _lease.TICK_SECONDS, write, end, is_doomed = 3600, _books.Books.write, _batches.Operation.end, []
+    def writing(books):
+        write(books)
+        books._tx.rows("SELECT 1")  # The server has now had every write.
+        if len(books.calls) > 1 and all(bool(one.owner) == {kind == "holds"} for one in books.calls.values()):
+            print(len(books.calls), flush=True)
+            is_doomed.append(True)
+            if {moment == "before the commit"}:
+                os.kill(os.getpid(), signal.SIGKILL)
+    def ending(*arguments):
+        if is_doomed:
+            os.kill(os.getpid(), signal.SIGKILL)
+        end(*arguments)
+    _books.Books.write, _batches.Operation.end = writing, ending
+    async def main():
+        http = runcap.guard(httpx2.AsyncClient(base_url=os.environ["ANTHROPIC_BASE_URL"], verify=False))
+        async def call(text):
+            body = dict(model="model", max_tokens=999, messages=[dict(role="user", content=text)])
+            request = http.build_request("POST", "/v1/messages", json=body | dict(stream=True))
+            return await http.send(request, stream=True)
+        async with runcap.cap(usd=5, key="killed"):
+            await (await call("First")).aread()
+            replies = await asyncio.gather(*(call(str(number)) for number in range(10)))
+            await asyncio.sleep(0.1)
+            await asyncio.gather(*(reply.aread() for reply in replies))
+    asyncio.run(main())
+    """
+    with python(code) as program:
+        size = int(program.stdout.readline())
+        assert program.wait(60) == -signal.SIGKILL
+    with contextlib.suppress(runcap.Stopped), runcap.cap(key="killed") as run:
+        outcomes = [call.outcome for call in run.calls[1:]]
+    is_committed = moment == "after the commit"
+    if kind == "holds":
+        assert (size, outcomes, len(fake.requests)) == (10, ["crashed"] * 10 * is_committed, 2)
+    else:
+        assert len(outcomes) == 10
+        assert outcomes.count("ok") >= size if is_committed else outcomes.count("crashed") >= size
+    assert run.usd >= sum(request.usd for request in fake.requests[1:]) and not holds()
