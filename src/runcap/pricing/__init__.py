@@ -1,5 +1,5 @@
 """Rates, the worst case of a request and the cost of a reply. No I/O."""
 
-from runcap.pricing._pricer import Pricer, Quote, Rate
+from runcap.pricing._pricer import ModelPrice, Pricer, Quote
 
-__all__ = ["Pricer", "Quote", "Rate"]
+__all__ = ["ModelPrice", "Pricer", "Quote"]

@@ -53,7 +53,7 @@ class Quote:
 
 
 @dataclass(frozen=True, slots=True)
-class Rate:
+class ModelPrice:
     """A model's standard rates, in dollars per million tokens."""
 
     model: str
@@ -162,11 +162,11 @@ class Pricer:
         uncached = self._bill_attos(request, reply, replace(usage, iterations=parts))
         return nanos(uncached) - nanos(self._bill_attos(request, reply, usage))
 
-    def describe(self, model: str) -> Rate:
+    def describe(self, model: str) -> ModelPrice:
         """Raises `Stopped` if the model has no price."""
         return _describe(model, self._require(model))
 
-    def known(self) -> list[Rate]:
+    def known(self) -> list[ModelPrice]:
         """The user's prices, then the main makers' current models."""
         listed = sorted({listing.name for listing in _table.current()} - self._prices.keys())
         return [self.describe(model) for model in (*self._prices, *listed)]
@@ -349,7 +349,7 @@ def _own_listing(model: str, key: str, price: Price) -> Listing:
     return Listing(model, f"{FILE_NAME} [prices.{json.dumps(key, ensure_ascii=False)}]", flat=flat)
 
 
-def _describe(model: str, listing: Listing) -> Rate:
+def _describe(model: str, listing: Listing) -> ModelPrice:
     def under(tier: str | None) -> Tariff:
         return tariff(listing, int(time.time() // PERIOD_SECONDS), tier, False, False)
 
@@ -364,4 +364,4 @@ def _describe(model: str, listing: Listing) -> Rate:
         notes.append(f"audio: {in_and_out(base._replace(input=base.audio_input, output=base.audio_output))}")
     notes += [f"{tier}: {in_and_out(under(tier).at(0))}" for tier in listing.tiers()]
     input_, output, read, write = map(per_million_usd, base[:4])
-    return Rate(model, input_, output, read, write, tuple(notes), listing.source)
+    return ModelPrice(model, input_, output, read, write, tuple(notes), listing.source)

@@ -13,8 +13,8 @@ from runcap.replay._recording import MESSAGE_TOOL, RecordedStep, Recording
 from runcap.wire import (
     MESSAGES,
     RESPONSES,
-    Event,
     Heard,
+    HistoryEvent,
     Json,
     Pending,
     Returned,
@@ -54,7 +54,7 @@ class _Conversation:
         self._reply: object = None
         self._reply_time = 0.0
 
-    def add(self, events: Iterable[Event], timestamp: object, reply: object = None) -> None:
+    def add(self, events: Iterable[HistoryEvent], timestamp: object, reply: object = None) -> None:
         """`reply` names the model's reply that the events are part of, where the log says."""
         for event in events:
             if isinstance(event, ToolCall | Said):
@@ -113,7 +113,7 @@ def _session_of(line: Json) -> str:
     return as_text(line.get("sessionId") or line.get("session_id"))
 
 
-def _events(line: Json) -> Iterable[Event]:
+def _events(line: Json) -> Iterable[HistoryEvent]:
     kind, attachment = line.get("type"), as_dict(line.get("attachment"))
     if kind in ("user", "assistant"):
         message = {"role": kind} | as_dict(line.get("message"))
@@ -142,7 +142,7 @@ def read_trajectory(name: str, document: Json) -> Iterator[Recording]:
         yield from read_trajectory(f"{name}/{number}", child)
 
 
-def _agent_events(step: Json) -> Iterator[Event]:
+def _agent_events(step: Json) -> Iterator[HistoryEvent]:
     calls = as_dicts(step.get("tool_calls"))
     results = as_dicts(as_dict(step.get("observation")).get("results"))
     yield Said(content_text(step.get("message")))

@@ -88,7 +88,7 @@ class Conversations:
             request = self._read(endpoint, body) if has_history else _read_alone(endpoint, body)
         except RecursionError:
             raise Unreadable(TOO_DEEP) from None
-        request.region = endpoint.region
+        request.region, request.stream = endpoint.region, bool(request.parsed.fields.get("stream"))
         endpoint.protocol.read_options(request)
         request.refresh()
         return request

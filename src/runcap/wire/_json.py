@@ -20,7 +20,7 @@ def as_dicts(value: object) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def listed(value: object) -> list[Json]:
+def one_or_many(value: object) -> list[Json]:
     """For a place that takes one object or a list of them."""
     return [value] if isinstance(value, dict) else as_dicts(value)
 

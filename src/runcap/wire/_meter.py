@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from runcap.wire._failures import failure
 from runcap.wire._framing import END_MARK, Frame
 from runcap.wire._json import as_text, parse_object
+from runcap.wire._provider_errors import provider_error
 from runcap.wire._request import Request
 from runcap.wire._values import USUAL_FORM, BodyForm, Ending, ProviderError, Reply, Usage
 
@@ -37,7 +37,6 @@ class Meter:
         self.is_stream = self._stream is not None
         self._held = bytearray()
         self._late: list[bytes | bytearray] = []
-        self._body = bytearray()
         self._error: ProviderError | None = None
         self._reply: Reply | None = None
 
@@ -68,7 +67,6 @@ class Meter:
         searched = max(0, len(held) - 2)
         held += chunk
         if stream is None or framing is None:
-            self._body += chunk
             return b""
         passed: list[bytes | bytearray] = []
         start = 0
@@ -120,7 +118,7 @@ class Meter:
             event = {"error": event or data.decode(errors="replace")}
         if event is None:
             return True
-        error = failure(self.status, event)
+        error = provider_error(self.status, event)
         self._stream.add(event)
         self._error = self._error or error
         self.done |= self._stream.ended or error is not None
@@ -140,11 +138,11 @@ class Meter:
         )
         usage = reply.usage if stream.usage_is_final else None
         reply = replace(reply, whole=stream.ended or stream.complete, usage=usage, tool_calls=calls)
-        return self._judged(reply, self._error or reply.error or failure(self.status, reply.body))
+        return self._judged(reply, self._error or reply.error or provider_error(self.status, reply.body))
 
     def _read_body(self) -> Reply:
-        body = parse_object(self._body)
-        error = failure(self.status, body, self._body[:2_000].decode(errors="replace"))
+        body = parse_object(self._held)
+        error = provider_error(self.status, body, self._held[:2_000].decode(errors="replace"))
         reply = Reply() if body is None else self._protocol.read(body, self._headers, self._sent_cap)
         return self._judged(reply, error or reply.error)
 

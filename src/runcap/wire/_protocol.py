@@ -11,8 +11,8 @@ from runcap.wire._estimate import InputEstimate, SafeFields
 from runcap.wire._framing import EventStream, Framing
 from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, dump
 from runcap.wire._models import Model, searches_by_itself
-from runcap.wire._steps import Event, Pending, follow
-from runcap.wire._values import BodyForm, CountCall, Reply, ToolStep, Turn
+from runcap.wire._steps import HistoryEvent, Pending, follow
+from runcap.wire._values import BodyForm, CountCall, Ending, Reply, ToolCall, ToolStep, Turn
 
 if TYPE_CHECKING:
     from runcap.wire._request import Request
@@ -206,7 +206,7 @@ class Protocol(ABC):
 
     # Histories
 
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+    def events(self, items: Sequence[Any]) -> Iterator[HistoryEvent]:
         """What happened in these history items."""
         return iter(())
 
@@ -244,6 +244,13 @@ class Protocol(ABC):
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+def ending_of(stated: Ending | None, calls: Sequence[ToolCall]) -> Ending:
+    """Servers give a stop reason that disagrees with the reply's tool calls, and then the calls decide."""
+    if stated is Ending.DONE and calls:
+        return Ending.TOOLS
+    return Ending.DISCARD if stated is Ending.TOOLS and not calls else stated or Ending.UNKNOWN
 
 
 def reported_usd(usage: Json) -> Decimal | None:

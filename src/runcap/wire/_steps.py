@@ -29,7 +29,7 @@ class Returned(NamedTuple):
     """An interim result, which keeps the call open."""
 
 
-Event: TypeAlias = Said | Heard | ToolCall | Returned
+HistoryEvent: TypeAlias = Said | Heard | ToolCall | Returned
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Pending:
         return len(self.said or "") + sum(len(call.arguments) + 200 for call in self.calls.values())
 
 
-def follow(pending: Pending, events: Iterable[Event]) -> tuple[list[ToolStep | Turn], Pending]:
+def follow(pending: Pending, events: Iterable[HistoryEvent]) -> tuple[list[ToolStep | Turn], Pending]:
     """The steps that these events complete, and what they leave open."""
     steps: list[ToolStep | Turn] = []
     calls, running, said = dict(pending.calls), pending.running, pending.said

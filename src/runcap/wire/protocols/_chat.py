@@ -8,12 +8,12 @@ from typing import Any
 from runcap._hosts import Host
 from runcap._text import parse_arguments
 from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
-from runcap.wire._failures import failure
 from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump, dump_text
 from runcap.wire._models import Model, is_openai
-from runcap.wire._protocol import Protocol, Stream, names, reported_usd
+from runcap.wire._protocol import Protocol, Stream, ending_of, names, reported_usd
+from runcap.wire._provider_errors import provider_error
 from runcap.wire._request import Request
-from runcap.wire._steps import Event, Heard, Returned, Said, content_text, original_arguments
+from runcap.wire._steps import Heard, HistoryEvent, Returned, Said, content_text, original_arguments
 from runcap.wire._values import BodyForm, Ending, Reply, ToolCall, Usage
 from runcap.wire.protocols._messages import MESSAGES
 
@@ -87,7 +87,6 @@ class Chat(Protocol):
 
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
-        request.stream = bool(fields.get("stream"))
         request.unmetered = next((key for key in ("background", "deferred") if fields.get(key)), None)
         request.choices = max(1, count_at(fields, "n"), count_at(fields, "best_of"))
         request.tier = None if (tier := fields.get("service_tier")) in (None, "auto") else str(tier)
@@ -146,7 +145,7 @@ class Chat(Protocol):
         named = "stream_options" in complaint or "include_usage" in complaint
         return form._replace(asks_for_usage=False) if named or not request.known_model.strict else None
 
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+    def events(self, items: Sequence[Any]) -> Iterator[HistoryEvent]:
         for message in as_dicts(list(items)):
             role, content = message.get("role"), message.get("content")
             if role == "assistant":
@@ -166,18 +165,16 @@ class Chat(Protocol):
         reasons = [as_text(one.get("finish_reason")) for one in as_dicts(body.get("choices"))]
         # Of several choices, one that was cut short must not go unnoticed.
         reason = "length" if "length" in reasons else as_text(choice.get("finish_reason"))
-        ending = _ENDINGS.get(reason, Ending.UNKNOWN)
-        if ending is Ending.DONE and (calls or message.get("refusal")):
-            ending = Ending.TOOLS if calls else Ending.REFUSAL
-        elif ending is Ending.TOOLS and not calls:
-            ending = Ending.DISCARD
+        ending = ending_of(_ENDINGS.get(reason), calls)
+        if ending is Ending.DONE and message.get("refusal"):
+            ending = Ending.REFUSAL
         error = choice.get("error") or ("The model failed while answering." if reason == "error" else None)
         return Reply(
             whole=isinstance(body.get("choices"), list),
             usage=_usage(body),
             stop_reason=reason or None,
             ending=ending,
-            error=failure(200, {"error": error}),
+            error=provider_error(200, {"error": error}),
             text=_text(message.get("content")),
             tool_calls=calls,
             body=body,

@@ -8,9 +8,9 @@ from runcap._text import parse_arguments
 from runcap.wire._estimate import HIDDEN_PROMPT_TOKENS, InputEstimate, SafeFields
 from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text, value_at
 from runcap.wire._models import Model, is_openai
-from runcap.wire._protocol import Stream, names
+from runcap.wire._protocol import Stream, ending_of, names
 from runcap.wire._request import Request
-from runcap.wire._steps import Event, Heard, Returned, Said, content_text
+from runcap.wire._steps import Heard, HistoryEvent, Returned, Said, content_text
 from runcap.wire._values import BodyForm, CountCall, Ending, Reply, ToolCall, Usage
 from runcap.wire.protocols._bedrock import MODEL_PATH, BedrockProtocol, bedrock_tier
 
@@ -107,7 +107,7 @@ class Converse(BedrockProtocol):
             self.count_path(request), b'{"input":{"converse":%b}}' % request.parsed.only(_COUNTED)
         )
 
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+    def events(self, items: Sequence[Any]) -> Iterator[HistoryEvent]:
         for message in as_dicts(list(items)):
             blocks = [block for block in as_dicts(message.get("content")) if "cachePoint" not in block]
             if message.get("role") == "assistant":
@@ -123,8 +123,8 @@ class Converse(BedrockProtocol):
 
     def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:
         blocks, reason = as_dicts(value_at(body, "output.message.content")), as_text(body.get("stopReason"))
-        calls, ending = tuple(_calls(blocks)), _ENDINGS.get(reason, Ending.UNKNOWN)
-        ending = Ending.TOOLS if ending is Ending.DONE and calls else ending
+        calls = tuple(_calls(blocks))
+        ending = ending_of(_ENDINGS.get(reason), calls)
         return Reply("output" in body, _usage(body), reason or None, ending, None, _text(blocks), calls, body)
 
     def stream(self, request: Request, form: BodyForm) -> Stream:

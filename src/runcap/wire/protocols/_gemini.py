@@ -8,11 +8,11 @@ from typing import Any
 
 from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
 from runcap.wire._framing import EventsOrArray, Framing
-from runcap.wire._json import Json, as_dict, as_dicts, as_text, count_at, dump_text, listed
+from runcap.wire._json import Json, as_dict, as_dicts, as_text, count_at, dump_text, one_or_many
 from runcap.wire._models import Model, makes_images
-from runcap.wire._protocol import Protocol, Stream, names
+from runcap.wire._protocol import Protocol, Stream, ending_of, names
 from runcap.wire._request import Request
-from runcap.wire._steps import Event, Heard, Returned, Said, content_text
+from runcap.wire._steps import Heard, HistoryEvent, Returned, Said, content_text
 from runcap.wire._values import BodyForm, CountCall, Ending, Reply, ToolCall, Usage
 
 
@@ -130,7 +130,7 @@ class Gemini(GoogleProtocol):
         read_google_options(request, _get(fields, "serviceTier"), _get(config, "responseModalities"))
 
     def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
-        for part in (part for item in listed(items) for part in listed(item.get("parts"))):
+        for part in (part for item in one_or_many(items) for part in one_or_many(item.get("parts"))):
             if media := as_dict(_get(part, "inlineData") or _get(part, "fileData")):
                 given = media.get("data") or _get(media, "fileUri")
                 add_google_media(estimate, as_text(_get(media, "mimeType")), as_text(given), model)
@@ -139,7 +139,7 @@ class Gemini(GoogleProtocol):
     def add_settings(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
         self.add_items(estimate, _get(fields, "systemInstruction"), model)
         for kind in (
-            _snake(key) for tool in listed(fields.get("tools")) for key in tool if tool[key] is not None
+            _snake(key) for tool in one_or_many(fields.get("tools")) for key in tool if tool[key] is not None
         ):
             if kind == "computer_use":
                 estimate.tokens += COMPUTER_TOKENS
@@ -169,12 +169,12 @@ class Gemini(GoogleProtocol):
     def read_count(self, body: Json) -> int:
         return count_at(body, "totalTokens")
 
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+    def events(self, items: Sequence[Any]) -> Iterator[HistoryEvent]:
         """Calls need have no ids, so the nth result of a function in a turn answers its nth call."""
         seen: Counter[str] = Counter()
         role = None
         for item in as_dicts(list(items)):
-            parts, last_role, role = listed(item.get("parts")), role, item.get("role") == "model"
+            parts, last_role, role = one_or_many(item.get("parts")), role, item.get("role") == "model"
             if role != last_role:
                 seen.clear()
             if role:
@@ -191,19 +191,18 @@ class Gemini(GoogleProtocol):
 
     def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:
         candidates = as_dicts(body.get("candidates"))
-        parts = listed(as_dict(candidates[0].get("content")).get("parts")) if candidates else []
+        parts = one_or_many(as_dict(candidates[0].get("content")).get("parts")) if candidates else []
         calls = tuple(_calls(parts, Counter()))
         given = (one.get("finishReason") for one in candidates)
         reasons = [_REASONS.get(one, str(one)) if isinstance(one, int) else as_text(one) for one in given]
         blocked = as_dict(body.get("promptFeedback")).get("blockReason")
         # Of several candidates, one that was cut short must not go unnoticed.
         reason = "MAX_TOKENS" if "MAX_TOKENS" in reasons else next(iter(reasons), str(blocked or ""))
-        ending = Ending.REFUSAL if blocked else _ENDINGS.get(reason, Ending.UNKNOWN)
         return Reply(
             whole=bool(candidates or blocked or "usageMetadata" in body),
             usage=_usage(as_dict(body.get("usageMetadata")), candidates),
             stop_reason=reason or None,
-            ending=Ending.TOOLS if ending is Ending.DONE and calls else ending,
+            ending=Ending.REFUSAL if blocked else ending_of(_ENDINGS.get(reason), calls),
             text=_text(parts),
             tool_calls=calls,
             body=body,
@@ -231,7 +230,7 @@ class GeminiEmbeddings(GoogleProtocol):
         request.generates = request.takes_output_cap = False
 
     def add_settings(self, estimate: InputEstimate, fields: Json, model: Model) -> None:
-        for one in listed(fields.get("requests") or fields):
+        for one in one_or_many(fields.get("requests") or fields):
             GEMINI.add_items(estimate, one.get("content"), model)
 
     def read(self, body: Json, headers: Mapping[str, str], cap: int | None) -> Reply:
@@ -340,7 +339,7 @@ class _Stream(Stream):
 
     def add(self, event: Json) -> None:
         for given in as_dicts(event.get("candidates")):
-            index, parts = count_at(given, "index"), listed(as_dict(given.get("content")).get("parts"))
+            index, parts = count_at(given, "index"), one_or_many(as_dict(given.get("content")).get("parts"))
             candidate = self._candidates.setdefault(index, {"content": {"role": "model", "parts": []}})
             candidate["content"]["parts"] += parts
             candidate |= {key: value for key, value in given.items() if value and key != "content"}

@@ -6,12 +6,12 @@ from typing import Any
 
 from runcap._text import parse_arguments
 from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
-from runcap.wire._failures import failure
-from runcap.wire._json import Json, as_dict, as_dicts, as_text, count_at, dump_text, listed
+from runcap.wire._json import Json, as_dict, as_dicts, as_text, count_at, dump_text, one_or_many
 from runcap.wire._models import Model
-from runcap.wire._protocol import Stream, names
+from runcap.wire._protocol import Stream, ending_of, names
+from runcap.wire._provider_errors import provider_error
 from runcap.wire._request import Request
-from runcap.wire._steps import Event, Heard, Returned, Said, content_text
+from runcap.wire._steps import Heard, HistoryEvent, Returned, Said, content_text
 from runcap.wire._values import BodyForm, Ending, Reply, ToolCall, Usage
 from runcap.wire.protocols import _gemini
 
@@ -68,14 +68,13 @@ class Interactions(_gemini.GoogleProtocol):
 
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
-        request.stream = bool(fields.get("stream"))
         request.unmetered = (
             "agents" if fields.get("agent") else "background" if fields.get("background") else None
         )
         _gemini.read_google_options(request, fields.get("service_tier"), _modalities(fields))
 
     def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
-        for item in listed(items):
+        for item in one_or_many(items):
             kind = as_text(item.get("type"))
             if kind in _MEDIA:
                 given = as_text(item.get("data") or item.get("uri"))
@@ -101,7 +100,7 @@ class Interactions(_gemini.GoogleProtocol):
     def stored_as(self, request: Request, reply: Reply) -> tuple[list[str], bool]:
         return [] if request.parsed.fields.get("store") is False else [as_text(reply.body.get("id"))], False
 
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+    def events(self, items: Sequence[Any]) -> Iterator[HistoryEvent]:
         for step in as_dicts(list(items)):
             kind = step.get("type")
             if kind == "function_call":
@@ -120,17 +119,18 @@ class Interactions(_gemini.GoogleProtocol):
             part
             for step in steps
             if step.get("type") == "model_output"
-            for part in listed(step.get("content"))
+            for part in one_or_many(step.get("content"))
         ]
+        calls = tuple(_call(step) for step in steps if step.get("type") == "function_call")
         finished = status not in ("", "queued", "in_progress")
         return Reply(
             whole=finished,
             usage=_usage(body) if finished else None,
             stop_reason=status if finished else None,
-            ending=_ENDINGS.get(status, Ending.UNKNOWN),
-            error=failure(200, {"error": "The interaction failed."}) if status == "failed" else None,
+            ending=ending_of(_ENDINGS.get(status), calls),
+            error=provider_error(200, {"error": "The interaction failed."}) if status == "failed" else None,
             text="".join(as_text(part.get("text")) for part in said),
-            tool_calls=tuple(_call(step) for step in steps if step.get("type") == "function_call"),
+            tool_calls=calls,
             body=body,
         )
 
@@ -148,7 +148,7 @@ INTERACTIONS = Interactions()
 def _modalities(fields: Json) -> list[object]:
     return [
         fields.get("response_modalities"),
-        *(one.get("type") for one in listed(fields.get("response_format"))),
+        *(one.get("type") for one in one_or_many(fields.get("response_format"))),
     ]
 
 

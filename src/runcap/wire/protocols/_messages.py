@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from runcap._text import parse_arguments
 from runcap.wire._estimate import DEFAULT_SEARCHES, HIDDEN_PROMPT_TOKENS, InputEstimate, SafeFields
-from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text, listed
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump_text, one_or_many
 from runcap.wire._models import Model
-from runcap.wire._protocol import Protocol, Stream, names, reported_usd
+from runcap.wire._protocol import Protocol, Stream, ending_of, names, reported_usd
 from runcap.wire._request import Request
-from runcap.wire._steps import Event, Heard, Returned, Said, content_text, original_arguments
+from runcap.wire._steps import Heard, HistoryEvent, Returned, Said, content_text, original_arguments
 from runcap.wire._values import BodyForm, CountCall, Ending, Reply, Tokens, ToolCall, Usage
 
 # A tool that code may call (`allowed_callers`) brings the provider's code execution with it.
@@ -118,13 +118,12 @@ class Messages(Protocol):
 
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
-        request.stream = bool(fields.get("stream"))
         request.tier = as_text(fields.get("speed")) or None
         request.region = request.region or as_text(fields.get("inference_geo")) or None
         request.lowest_cap = count_at(fields, "thinking", "budget_tokens") + 1
 
     def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
-        for block in listed(items):
+        for block in one_or_many(items):
             kind, source = as_text(block.get("type")), as_dict(block.get("source"))
             if kind == "search_result" or source.get("type") in ("text", "content"):
                 estimate.tokens += HIDDEN_PROMPT_TOKENS
@@ -188,7 +187,7 @@ class Messages(Protocol):
             count_at(body, "input_tokens"), count_at(body, "context_management", "original_input_tokens")
         )
 
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+    def events(self, items: Sequence[Any]) -> Iterator[HistoryEvent]:
         for message in as_dicts(list(items)):
             content = message.get("content")
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else as_dicts(content)
@@ -205,11 +204,7 @@ class Messages(Protocol):
         blocks = as_dicts(body.get("content"))
         calls = tuple(_calls(blocks))
         reason = as_text(body.get("stop_reason"))
-        ending = _ENDINGS.get(reason, Ending.UNKNOWN)
-        if ending is Ending.DONE and calls:
-            ending = Ending.TOOLS
-        elif ending is Ending.TOOLS and not calls:
-            ending = Ending.DISCARD
+        ending = ending_of(_ENDINGS.get(reason), calls)
         whole = isinstance(body.get("content"), list)
         return Reply(whole, _usage(body), reason or None, ending, None, _text(blocks), calls, body)
 

@@ -5,13 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from runcap.wire._estimate import DEFAULT_SEARCHES, InputEstimate, SafeFields
-from runcap.wire._failures import failure
-from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, count_at, dump, dump_text, listed
+from runcap.wire._json import (
+    Json,
+    as_count,
+    as_dict,
+    as_dicts,
+    as_text,
+    count_at,
+    dump,
+    dump_text,
+    one_or_many,
+)
 from runcap.wire._media import GENERATED_IMAGE_TOKENS
 from runcap.wire._models import DEFAULT_IMAGE_MODEL, Model
-from runcap.wire._protocol import Protocol, Stream, names, reported_usd
+from runcap.wire._protocol import Protocol, Stream, ending_of, names, reported_usd
+from runcap.wire._provider_errors import provider_error
 from runcap.wire._request import Request
-from runcap.wire._steps import Event, Heard, Returned, Said, content_text, original_arguments
+from runcap.wire._steps import Heard, HistoryEvent, Returned, Said, content_text, original_arguments
 from runcap.wire._values import BodyForm, CountCall, Ending, Reply, Tokens, ToolCall, Usage
 
 # Left out on purpose: `multi_agent`, `reasoning.experimental`, pro mode, tools that a program may call,
@@ -115,14 +125,13 @@ class Responses(Protocol):
 
     def read_options(self, request: Request) -> None:
         fields = request.parsed.fields
-        request.stream = bool(fields.get("stream"))
         request.unmetered = "background" if fields.get("background") else None
         request.tier = None if (tier := fields.get("service_tier")) in (None, "auto") else str(tier)
         request.takes_output_cap = not request.endpoint.path.endswith("/compact")
         request.lowest_cap = max(count_at(fields, "reasoning", "max_tokens") + 1, _LOWEST_CAP)
 
     def add_items(self, estimate: InputEstimate, items: object, model: Model) -> None:
-        for item in listed(items):
+        for item in one_or_many(items):
             kind = as_text(item.get("type"))
             if kind in _MEDIA:
                 data = next(filter(None, map(item.get, _MEDIA_FIELDS)), as_dict(item.get(kind)).get("data"))
@@ -148,10 +157,8 @@ class Responses(Protocol):
 
     def stored_as(self, request: Request, reply: Reply) -> tuple[list[str], bool]:
         fields = request.parsed.fields
-        return [] if fields.get("store") is False else [
-            as_text(reply.body.get("id")),
-            _conversation(fields),
-        ], False
+        ids = [as_text(reply.body.get("id")), _conversation(fields)]
+        return [] if fields.get("store") is False else ids, False
 
     def compacts(self, request: Request) -> bool:
         # The provider also compacts after the answer.
@@ -166,7 +173,7 @@ class Responses(Protocol):
     def count_call(self, request: Request) -> CountCall:
         return CountCall(f"{request.endpoint.path}/input_tokens", request.parsed.only(_COUNTED))
 
-    def events(self, items: Sequence[Any]) -> Iterator[Event]:
+    def events(self, items: Sequence[Any]) -> Iterator[HistoryEvent]:
         for item in as_dicts(list(items)):
             if call := _call(item):
                 yield call
@@ -189,10 +196,8 @@ class Responses(Protocol):
         # A compaction has no status.
         status = as_text(body.get("status", "completed" if "output" in body else None))
         reason = as_text(as_dict(body.get("incomplete_details")).get("reason")) or status
-        ending = _ENDINGS.get(reason, Ending.UNKNOWN)
-        if ending is Ending.DONE and calls:
-            ending = Ending.TOOLS
-        elif ending is Ending.DONE and any(part.get("type") == "refusal" for part in parts):
+        ending = ending_of(_ENDINGS.get(reason), calls)
+        if ending is Ending.DONE and any(part.get("type") == "refusal" for part in parts):
             ending = Ending.REFUSAL
         finished = status not in ("queued", "in_progress")
         usage = _usage(body, items) if finished else None
@@ -209,7 +214,7 @@ class Responses(Protocol):
             usage=usage,
             stop_reason=reason if reason and finished else None,
             ending=ending,
-            error=failure(200, {"error": body.get("error") or "The response failed."})
+            error=provider_error(200, {"error": body.get("error") or "The response failed."})
             if status == "failed"
             else None,
             text="".join(as_text(part.get("text")) for part in parts),

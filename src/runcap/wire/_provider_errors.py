@@ -30,7 +30,7 @@ _STATUSES = (
 )
 
 
-def failure(status: int, body: Json | None, text: str = "") -> ProviderError | None:
+def provider_error(status: int, body: Json | None, text: str = "") -> ProviderError | None:
     """The error in a reply or an event. `text` stands in for a body that is not JSON."""
     body = body or {}
     found = body.get("error") or (body if body.get("type") == "error" else None)
