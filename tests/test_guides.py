@@ -37,8 +37,9 @@ class Guide:
         self.blocks = re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S)
         self.commands = []
         for language, block in self.blocks:
+            block = block.replace("\\\n", "")
             if language == "sh":
-                self.commands += [(line, None) for line in block.replace("\\\n", "").splitlines()]
+                self.commands += [(line, None) for line in block.splitlines()]
             elif language == "console":
                 self.commands += re.findall(r"^\$ (.*)\n((?:[^$].*\n|\$\d.*\n)*)", block, re.M)
         self._stack = stack
@@ -49,14 +50,15 @@ class Guide:
         with Path(name).open("a") as file:
             file.write(block)
 
-    def _next(self, starting):
+    def take(self, starting):
+        """The next command, and the output that the guide shows for it."""
         command, shown = self.commands.pop(0)
         assert command.startswith(starting), command
         return command, shown
 
     def run(self, starting, code=0):
         """Run the next command. It must print what the guide shows, where "..." stands for anything."""
-        command, shown = self._next(starting)
+        command, shown = self.take(starting)
         done = subprocess.run(
             ["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=120
         )
@@ -69,7 +71,7 @@ class Guide:
     def start(self, starting):
         """Start the next command, and leave it running until the test ends."""
         process = self._stack.enter_context(
-            subprocess.Popen(["bash", "-c", f"exec {self._next(starting)[0]}"])
+            subprocess.Popen(["bash", "-c", f"exec {self.take(starting)[0]}"])
         )
         self._stack.callback(process.terminate)
         return process
@@ -206,6 +208,28 @@ def test_an_overnight_run(provider, follow, webhook, command, monkeypatch, tmp_p
     guide.run("runcap exec")
     assert json.loads(Path("summary.json").read_text())["steps"] == 1
     assert not guide.commands
+
+
+def test_a_gateway_for_a_team(provider, follow, monkeypatch):
+    port = free_port()
+    guide = follow("team.md", {":8484": f":{port}", "gateway --keys\n": f"gateway --keys --port {port}\n"})
+    key = re.search(r"sk-runcap-\S+", guide.run("runcap keys create ada"))[0]
+    guide.run("runcap keys create ci")
+    wait_for_port(port, guide.start("runcap gateway"))
+    for _ in range(2):
+        for assignment in guide.take("export")[0].split()[1:]:
+            monkeypatch.setenv(*assignment.replace("sk-runcap-...", key).split("="))
+    [ask, _] = guide.commands[0]
+    guide.run("curl")
+    guide.run("runcap limits set")
+    guide.run("runcap limits set")
+    guide.save("runcap.toml")
+    assert json.loads(guide.run("curl"), parse_float=Decimal)["left_usd"] == 20 - provider.bill
+    guide.run("runcap keys revoke")
+    assert "revoked" in subprocess.check_output(["bash", "-c", ask], text=True)
+    assert [request.headers["x-api-key"] for request in provider.requests] == ["fake-key"]
+    # tests/gateway/test_gateway_operations.py runs the rest, with nginx and PostgreSQL.
+    guide.take("export RUNCAP_STORE=postgresql")
 
 
 def test_a_queue_of_jobs(provider, follow):
