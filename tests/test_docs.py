@@ -9,6 +9,7 @@ import pytest
 from support import cli, python
 from typer.main import get_command
 
+import runcap
 from runcap._settings import load_settings
 from runcap.cli import build_app
 
@@ -86,6 +87,17 @@ def test_commands_in_the_docs_exist_with_their_flags(page):
             assert command.name != "runcap", line
             flags = {flag for option in command.params for flag in option.opts}
             assert {word for word in words if word.startswith("--")} <= flags, line
+
+
+def test_the_manual_mentions_every_public_name_command_and_flag():
+    def words_of(command):
+        yield from (flag for option in command.params for flag in option.opts if flag.startswith("--"))
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from (name, *words_of(inner))
+
+    code = re.findall(r"```.*?```|`[^`]+`", "".join(page.read_text() for page in PAGES), re.S)
+    mentioned = set(re.findall(r"[\w-]+", " ".join(code)))
+    assert {*runcap.__all__, *words_of(get_command(build_app()))} - mentioned == set()
 
 
 def test_the_readmes_exec_line_caps_a_program(provider):
