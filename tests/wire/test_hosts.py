@@ -256,6 +256,8 @@ def test_an_unmetered_path_can_be_allowed_by_its_name_or_whole(configure, allowe
             {},
             "20",
         ),
+        ("openai.gpt-oss-120b-1:0", {}, "0.6"),
+        ("mistral.mixtral-8x7b-instruct-v0:1", {}, "0.7"),
         ("us.amazon.nova-pro-v1:0", {}, "3.2"),
         ("us.amazon.nova-pro-v1:0", {"serviceTier": {"type": "priority"}}, "5.6"),
     ],

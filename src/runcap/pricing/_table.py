@@ -186,8 +186,10 @@ def find(model: str, provider_id: str | None = None, url: str = "") -> Listing |
 
 
 def _entry(provider: str, name: str) -> Any:
-    entries = _providers()[provider].models
-    return next((one for one in entries if one.is_match(name) and _names_exactly(one.match, name)), None)
+    matches = (one for one in _providers()[provider].models if one.is_match(name))
+    return next(
+        (one for one in matches if f".{name}".endswith(f".{one.id}") or _names_exactly(one.match, name)), None
+    )
 
 
 def _on_bedrock(name: re.Match[str]) -> Listing | None:

@@ -40,10 +40,9 @@ _SMALL = (
     (r"computer-use-preview", 1_024, None),
     (r"command-r", 4_000, None),
     (r"command-a", 8_000, None),
-    (r"llama3-\d+b-8192|gemma-?2", 8_192, 8_192),
+    (r"llama3-\d+b-(8192|instruct)|gemma-?2", 8_192, 8_192),
     (r"nova-(micro|lite|pro)-", 10_000, None),
     (r"jamba-|titan-text-lite|mixtral-8x7b-instruct-v0:", 4_096, None),
-    (r"llama3-(8|70)b-instruct", 2_048, None),
     (r"llama(3-\d|4)-\w+(-\w+)?-instruct-v|titan-text-express", 8_192, None),
     (r"claude-3[-.]5|deepseek-chat|gemini-(1\.5|2\.0)|llama-4-", 8_192, None),
 )
