@@ -88,7 +88,10 @@ class Protocol(ABC):
     name: ClassVar[str]
     """Stored with each call. It starts with the maker's name."""
     paths: ClassVar[re.Pattern[str]]
-    """Searched for in a decoded path. A group named `model` or `deployment` outranks the body's model."""
+    """Searched for in a decoded path, whose last five letters or more it must spell out.
+
+    A group named `model` or `deployment` outranks the body's model.
+    """
     free_paths: ClassVar[str] = ""
     """A pattern for its paths that cost nothing, such as the one that counts tokens."""
     read_headers: ClassVar[tuple[str, ...]] = ()

@@ -46,9 +46,8 @@ _RESOURCE = re.compile(
     r".*:([a-zA-Z]+)$|.*/(?:v\d\w*|locations/[^/]+)/([a-zA-Z_-]+)(?:/|$)|.*/([a-zA-Z_-]+)(?:/|$)"
 )
 """A path's verb, or else the part after its version or location, or else the last part that is no id."""
-_ALL_PATHS = re.sub(r"\?P<\w+>", "?:", "|".join(one.paths.pattern for one in PROTOCOLS.values()))
-_ANY_PROTOCOL = re.compile(f"(?=/)(?:{_ALL_PATHS})")
-"""Under `install` every request of the process is tested, so this is one search, tried only at each slash."""
+_PATH_WORDS = tuple({w for one in PROTOCOLS.values() for w in re.findall("[A-Za-z]{5,}", one.paths.pattern)})
+"""Every protocol's path ends in one of these. `install` tests each request, and this spares most a search."""
 _SIGNATURE = re.compile(r"AWS4-\S+ Credential=([^/]*)")
 
 
@@ -88,7 +87,7 @@ def find_host(host: str, port: int | None, settings: Settings) -> tuple[Host, st
     """A host's row and region. The settings add to the table, and cannot change what it says."""
     host = host.lower().rstrip(".")
     row, region = listed_host(host)
-    alias = settings.hosts.get(f"{host}:{port}") or settings.hosts.get(host)
+    alias = settings.hosts and (settings.hosts.get(f"{host}:{port}") or settings.hosts.get(host))
     return (HOSTS[alias.like], None) if alias and row.is_shared else (row, region)
 
 
@@ -96,30 +95,29 @@ def may_be_for_model(method: str, host: str, port: int | None, path: str, settin
     """A quick test that needs no body. If it fails, so does `is_for_model`."""
     if method.upper() in _READ_ONLY:
         return False
-    return not find_host(host, port, settings)[0].is_shared or _ANY_PROTOCOL.search(_bare(path)) is not None
+    return not find_host(host, port, settings)[0].is_shared or _protocol_at(path) is not None
 
 
 def is_for_model(
     method: str, host: str, port: int | None, path: str, body: bytes, settings: Settings
 ) -> bool:
     """Whether the host is one for models, or else both the path and the body are a protocol's."""
-    if not may_be_for_model(method, host, port, path, settings):
+    if method.upper() in _READ_ONLY:
         return False
-    found = _protocol_at(path)
-    if found is None or not find_host(host, port, settings)[0].is_shared:
+    if not find_host(host, port, settings)[0].is_shared:
         return True
+    if (found := _protocol_at(path)) is None:
+        return False
     (protocol, named), fields = found, parse_object(body) or {}
     model = named.get("model") or named.get("deployment") or protocol.model_in(fields)
     return bool(model) and protocol.recognises(fields, model)
 
 
-def _bare(path: str) -> str:
-    return unquote(path.partition("?")[0].rstrip("/"))
-
-
 def _protocol_at(path: str) -> tuple[Protocol, dict[str, str]] | None:
     """The protocol of a path, and the names in it. Only the path's end counts, so it may have any prefix."""
-    path = _bare(path)
+    path = unquote(path.partition("?")[0].rstrip("/"))
+    if not path.endswith(_PATH_WORDS):
+        return None
     for protocol in PROTOCOLS.values():
         if found := protocol.paths.search(path):
             return protocol, found.groupdict()
