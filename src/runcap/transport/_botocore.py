@@ -12,17 +12,13 @@ from urllib3.exceptions import HTTPError, ReadTimeoutError
 from runcap._io import SYNC, finish
 from runcap.relay import Failure
 from runcap.transport import _urllib3
-from runcap.transport._capture import Caught, Guard, Outgoing, capture, is_watched
+from runcap.transport._capture import Caught, Guard, Outgoing, capture, is_watched, port_of
 from runcap.transport._patching import clone, patch
 
 
 class _Request(Caught[_urllib3.Response]):
     def __init__(self, send: Callable[[Any], Any], session: Any, request: Any) -> None:
-        headers = {
-            name.lower(): value.decode() if isinstance(value, bytes) else value
-            for name, value in request.headers.items()
-        }
-        super().__init__(SYNC, request.method, request.url, headers)
+        super().__init__(SYNC, request.method, request.url, _urllib3.text_headers(request.headers, "utf-8"))
         self._request = request
         self._session = session
         self._library_send = send
@@ -78,8 +74,7 @@ def patch_session(module: ModuleType) -> None:
 
 def _send_if_watched(original: Callable[..., Any], session: Any, request: Any) -> Any:
     url = urlsplit(request.url)
-    port = url.port or (443 if url.scheme == "https" else 80)
-    if not is_watched(request.method, url.hostname or "", port, url.path):
+    if not is_watched(request.method, url.hostname or "", port_of(url), url.path):
         return original(session, request)
     return _send(original, session, None, request)
 

@@ -99,7 +99,7 @@ class Run:
 
 def run_of(live: LiveRun) -> Run:
     """The public face of a run that is open already."""
-    run = Run(Plan(live.row.kind, only(None, None, None, None)), live.loops)
+    run = Run(Plan(live.row.kind, only()), live.loops)
     run._block = Block(live)
     return run
 

@@ -78,6 +78,10 @@ class Outgoing(NamedTuple):
                 headers[name] = value
 
 
+def port_of(url: Any) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
 class Caught(Generic[Response]):
     """One request of the application's, as the relay's `HttpAdapter`. Each library has a subclass."""
 
@@ -89,7 +93,7 @@ class Caught(Generic[Response]):
         self.io = io
         self.method = method
         self.url = urlsplit(url)
-        self.port = self.url.port or (443 if self.url.scheme == "https" else 80)
+        self.port = port_of(self.url)
         self.headers = headers
         self._signer = signer_of(headers)
         self.can_sign = self._signer is not None
@@ -230,7 +234,7 @@ async def capture(request: Caught[Response], guard: Guard | None) -> Metered[Res
         if isinstance(run, LazyRun):
             await run.ready(request.io)
         if run is None and installation():
-            run = own_run = await open_run(request.io, Plan("install", only(None, None, None, None)))
+            run = own_run = await open_run(request.io, Plan("install", only()))
             run.loops = "progress"
         exchange = await _relay(request, endpoint, run, pin)
     except BaseException as error:

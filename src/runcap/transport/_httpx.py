@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from runcap._io import ASYNC, SYNC, finish, iterate
 from runcap.relay import Failure
-from runcap.transport._capture import Caught, Guard, Metered, Outgoing, capture, is_watched
+from runcap.transport._capture import Caught, Guard, Metered, Outgoing, capture, is_watched, port_of
 from runcap.transport._closing import aclose_when_idle, close_when_idle
 from runcap.transport._patching import clone, patch
 
@@ -187,9 +187,8 @@ async def _aclose(original: Callable[..., Any], transport: Any, *arguments: Any,
 def _handler(library: ModuleType, is_async: bool) -> Callable[..., Any]:
     def handle(original: Callable[..., Any], transport: Any, request: Any) -> Any:
         url = request.url
-        port = url.port or (443 if url.scheme == "https" else 80)
         body = getattr(request, "_content", None)
-        if not is_watched(request.method, url.host, port, url.raw_path.decode(), body):
+        if not is_watched(request.method, url.host, port_of(url), url.raw_path.decode(), body):
             return original(transport, request)
         response = _Request(library, transport, partial(original, transport), request, is_async).respond(None)
         return response if is_async else finish(response)

@@ -35,7 +35,7 @@ from runcap.transport._sdks import let_stops_through
 from runcap.transport._sigv4 import remember_credentials
 from runcap.transport._workers import follow_workers
 
-_NO_ARGUMENTS: object = (only(None, None, None, None), None, {}, "progress", False)
+_NO_ARGUMENTS: object = (only(), None, {}, "progress", False)
 _lock = threading.RLock()
 _opened: dict[LiveRun, int] = {}
 """The process that opened each run which is still to be ended. A forked child leaves that to its parent."""

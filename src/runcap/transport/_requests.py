@@ -12,7 +12,7 @@ from urllib3 import Retry, Timeout, exceptions
 from runcap._io import SYNC, finish
 from runcap.relay import Failure
 from runcap.transport import _urllib3
-from runcap.transport._capture import Caught, Guard, Outgoing, capture, is_watched
+from runcap.transport._capture import Caught, Guard, Outgoing, capture, is_watched, port_of
 from runcap.transport._patching import clone, patch
 
 _OPTIONS = ("stream", "timeout", "verify", "cert", "proxies")
@@ -20,8 +20,7 @@ _OPTIONS = ("stream", "timeout", "verify", "cert", "proxies")
 
 class _Request(Caught[_urllib3.Response]):
     def __init__(self, send: Callable[..., Any], request: Any, options: dict[str, Any]) -> None:
-        headers = {name.lower(): _text(value) for name, value in request.headers.items()}
-        super().__init__(SYNC, request.method, request.url, headers)
+        super().__init__(SYNC, request.method, request.url, _urllib3.text_headers(request.headers))
         self._request = request
         self._library_send = send
         self._options = options
@@ -48,10 +47,6 @@ class _Request(Caught[_urllib3.Response]):
         return _urllib3.Response(
             self._library_send(twin, **self._options | {"stream": True, "timeout": timeout})
         )
-
-
-def _text(value: str | bytes) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
 def _within(timeout: Any, seconds: float | None) -> Any:
@@ -116,8 +111,7 @@ def _send_if_watched(
     original: Callable[..., Any], adapter: Any, request: Any, *arguments: Any, **options: Any
 ) -> Any:
     url = urlsplit(request.url)
-    port = url.port or (443 if url.scheme == "https" else 80)
-    if not is_watched(request.method, url.hostname or "", port, url.path, request.body):
+    if not is_watched(request.method, url.hostname or "", port_of(url), url.path, request.body):
         return original(adapter, request, *arguments, **options)
     return _send(original, adapter, None, request, dict(zip(_OPTIONS, arguments, strict=False)) | options)
 

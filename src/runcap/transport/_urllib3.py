@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import urllib3
@@ -35,6 +35,14 @@ def failure_of(error: BaseException) -> Failure | None:
     if cause is None:
         return None
     return next((kind for errors, kind in _FAILURES if isinstance(cause, errors)), Failure.BROKEN)
+
+
+def text_headers(headers: Mapping[str, str | bytes], encoding: str = "latin-1") -> dict[str, str]:
+    """By their names in lower case."""
+    return {
+        name.lower(): value.decode(encoding) if isinstance(value, bytes) else value
+        for name, value in headers.items()
+    }
 
 
 def body_bytes(body: Any) -> bytes:
