@@ -1,4 +1,4 @@
-"""Running other makers' programs under `runcap exec`, apart from the user's own files, keys and network."""
+"""Running other makers' programs under runcap, apart from the user's own files, keys and network."""
 
 import contextlib
 import json
@@ -20,6 +20,8 @@ from typing import Any
 from runcap.testing import FakeProvider
 
 RUNCAP = [sys.executable, "-m", "runcap"]
+TEAM_GUIDE = Path(__file__).parents[1] / "docs/guides/team.md"
+COMPANY_KEY = "sk-the-companys-own"
 QUIET = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "DISABLE_TELEMETRY": "1",
@@ -111,6 +113,28 @@ class Home:
         logged = sum((json.loads(line, parse_float=Decimal)["usd"] for line in log), Decimal(0))
         refused = re.search(r"(\d+) refused", summary)
         return Outcome(code, shown, summary, self.fake, logged, int(refused[1]) if refused else 0)
+
+    @contextlib.contextmanager
+    def team_gateway(self) -> Iterator[str]:
+        """Gives the address of a `runcap gateway --keys` that holds the company's key."""
+        self.environment |= dict.fromkeys(("ANTHROPIC_API_KEY", "OPENAI_API_KEY"), COMPANY_KEY)
+        with self.start([*RUNCAP, "gateway", "--keys", "--port", "0"]) as gateway:
+            try:
+                yield re.search(r"http://[\d.]+:\d+", gateway.stderr.readline())[0]
+            finally:
+                gateway.terminate()
+
+    def become_client(self, url: str, key: str) -> None:
+        """From now on, programs have no other key, and Codex has the team guide's settings."""
+        self.environment = {
+            name: value for name, value in self.environment.items() if not name.endswith("_API_KEY")
+        }
+        self.environment |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": key}
+        self.environment |= {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": key}
+        (self.path / ".codex/auth.json").unlink()
+        recipe = re.search(r"```toml\n(# ~/.codex/config.toml\n.*?)```", TEAM_GUIDE.read_text(), re.S)[1]
+        config = self.path / ".codex/config.toml"
+        config.write_text(config.read_text() + recipe.replace("https://llm.corp.example", url))
 
     def wait_for_pause(self, process: "subprocess.Popen[str]") -> bool:
         return wait_until(lambda: process.poll() is not None or "paused" in self.runcap("status"), pause=1)

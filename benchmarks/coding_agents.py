@@ -1,4 +1,4 @@
-"""Run real coding agents and Node.js programs under `runcap exec`, on the fake provider.
+"""Run real coding agents and Node.js programs under `runcap exec` and the gateway, on the fake provider.
 
     python benchmarks/coding_agents.py [--packages FOLDER] [--show] [--wait-seconds N] [NAME ...]
 
@@ -9,6 +9,7 @@ leads nowhere, with telemetry and updates off. The exit status is 1 if a check f
 
 import argparse
 import itertools
+import json
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agent_harness import GEMINI_QUIET, Check, Home, Outcome, Terminal, new_home, wait_until
+from agent_harness import COMPANY_KEY, GEMINI_QUIET, Check, Home, Outcome, Terminal, new_home, wait_until
 
 from runcap.testing import Fault, Reply, ToolCall
 
@@ -182,6 +183,35 @@ def check_terminal(agent: Agent, packages: Path) -> Iterator[Check]:
         terminal.shows(DONE)
         done = terminal.leave()
     yield "raised in a terminal", done, finished(done) | marks
+
+
+def check_team(agent: Agent, packages: Path) -> Iterator[Check]:
+    """It is given only what the team guide gives a person: the gateway's address and a key of her own."""
+    with new_home(packages, work(agent, 2)) as home, home.team_gateway() as url:
+        key = home.runcap("keys", "create", "ada", "--label", "user=ada").strip()
+        home.become_client(url, key)
+        done = home.finish(home.start(agent.command))
+        runs = [json.loads(line) for line in home.runcap("runs", "--json").splitlines()]
+        marks = {
+            "one run, under her label": [one["labels"] for one in runs] == [{"user": "ada"}],
+            "the provider gets its own key alone": all(
+                COMPANY_KEY in str(one.headers) and key not in str(one.headers) for one in home.fake.requests
+            ),
+        }
+        yield "an address and a key", done, finished(done) | marks
+
+        def is_refused(why: str) -> tuple[Outcome, dict[str, bool]]:
+            sent, done = len(home.fake.requests), home.finish(home.start(agent.command))
+            return done, {
+                "it fails": done.code != 0,
+                "nothing is sent": len(home.fake.requests) == sent,
+                "the program shows why": why in " ".join(done.shown.split()),
+            }
+
+        home.runcap("limits", "set", "--label", "user=ada", "--usd", "0", "--per", "day")
+        yield "past her limit", *is_refused("for user 'ada' was reached")
+        home.runcap("keys", "revoke", "ada")
+        yield "revoked key", *is_refused("is revoked")
 
 
 def check_faults(packages: Path) -> Iterator[Check]:
@@ -347,6 +377,7 @@ def all_checks(packages: Path, wait_seconds: float) -> dict[str, Callable[[], It
     for name, agent in (("claude", CLAUDE), ("codex", CODEX)):
         checks[name] = partial(check_limits, agent)
         checks[f"{name}-wait"] = partial(check_wait, agent, seconds=wait_seconds)
+        checks[f"{name}-team"] = partial(check_team, agent)
         checks[f"{name}-terminal"] = partial(check_terminal, agent)
     checks |= {"claude-faults": check_faults, "claude-cached": check_cached_session}
     checks |= {"claude-siblings": check_siblings, "claude-search": check_search}
