@@ -131,6 +131,7 @@ class Home:
         }
         self.environment |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": key}
         self.environment |= {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": key}
+        self.environment["NO_PROXY"] = "127.0.0.1"  # The proxy that leads nowhere is for other hosts.
         (self.path / ".codex/auth.json").unlink()
         recipe = re.search(r"```toml\n(# ~/.codex/config.toml\n.*?)```", TEAM_GUIDE.read_text(), re.S)[1]
         config = self.path / ".codex/config.toml"

@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import os
 from decimal import Decimal
+from functools import partial
 
 import anthropic
 import openai
@@ -138,6 +139,106 @@ def test_only_calls_counts_and_the_list_of_models_pass(start, provider, new_key,
         reply = gateway.http.request(*line.split(), headers=bearer(key))
         assert reply.status_code == 403, line
     assert len(provider.requests) == 2
+
+
+def test_nobody_continues_anothers_conversation(each_store, clock, start, provider, new_key, command):
+    def calls_that_continue(key):
+        gpt = openai.OpenAI(base_url=f"{second.url}/v1", api_key=key, max_retries=0).responses
+        for earlier in (whole, streamed):
+            yield partial(gpt.create, model="gpt-6.1-sol", input="Go on", previous_response_id=earlier.id)
+        yield partial(gpt.input_tokens.count, model="gpt-6.1-sol", previous_response_id=whole.id)
+        item = {"type": "item_reference", "id": streamed.output[0].id}
+        yield partial(gpt.create, model="gpt-6.1-sol", input=[item, *HELLO])
+        claude = anthropic.Anthropic(base_url=second.url, api_key=key, max_retries=0).messages
+        thread = {"thread": {"type": "continue", "previous_message_id": message["id"]}}
+        yield partial(
+            claude.create, model="claude-opus-5-5", max_tokens=99, messages=HELLO, extra_body=thread
+        )
+
+    ada, bob = (new_key(name, "--label", "team=core") for name in ("ada", "bob"))
+    first, second = start("--keys"), start("--keys")
+    gpt = openai.OpenAI(base_url=f"{first.url}/v1", api_key=ada).responses
+    whole = gpt.create(model="gpt-6.1-sol", input="Hi")
+    with gpt.stream(model="gpt-6.1-sol", input="Hi") as stream:
+        streamed = stream.get_final_response()
+    message = first.call(headers=bearer(ada), thread={"type": "create"}).json()
+    for call in calls_that_continue(bob):
+        with pytest.raises((openai.PermissionDeniedError, anthropic.PermissionDeniedError), match="your own"):
+            call()
+    for made_elsewhere in ({"conversation": "conv_1"}, {"previous_response_id": "resp_1"}):
+        assert first.call("openai-responses", headers=bearer(ada), **made_elsewhere).status_code == 403
+    assert len(provider.requests) == 3
+
+    command("keys", "revoke", "ada")
+    ada = new_key("ada", "--label", "team=core")
+    for call in calls_that_continue(ada):
+        call()
+    clock.advance(70 * 86_400)
+    assert command("prune", "--days", "1").code == 0
+    with pytest.raises(openai.PermissionDeniedError):
+        next(calls_that_continue(ada))()
+
+
+@pytest.mark.parametrize(
+    ("api", "reply", "use"),
+    [
+        ("anthropic-messages", {"content": [], "container": {"id": "c1"}}, {"container": "c1"}),
+        (
+            "openai-responses",
+            {"output": [{"type": "code_interpreter_call", "container_id": "c1"}]},
+            {"tools": [{"type": "code_interpreter", "container": "c1"}]},
+        ),
+    ],
+    ids=["anthropic", "openai"],
+)
+def test_nobody_uses_anothers_container(start, new_key, plain_server, api, reply, use):
+    plain_server.answer = (200, {}, reply)
+    ada, bob = new_key("ada"), new_key("bob")
+    gateway = start("--keys", "--anthropic-url", plain_server.url, "--openai-url", plain_server.url)
+    assert gateway.call(api, headers=bearer(ada)).is_success
+    assert [gateway.call(api, headers=bearer(key), **use).status_code for key in (ada, bob)] == [200, 403]
+
+
+def test_a_keys_models_are_found_wherever_a_request_names_them(start, provider, new_key, configure):
+    def post(path, body):
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return gateway.http.post(path, content=content, headers=bearer(key))
+
+    configure('prices."small[1m]" = { input = 1, output = 1 }')
+    key, gateway = new_key("ada", "--models", "small[1m],gpt-6-luna"), start("--keys")
+    drawing = {"type": "additional_tools", "role": "developer", "tools": [{"type": "image_generation"}]}
+    assert post("/v1/responses", {"model": "gpt-6-luna", "input": [drawing]}).status_code == 403
+    assert post("/v1beta/models/gemini-4-argon:countTokens", {"model": "gpt-6-luna"}).status_code == 403
+    assert post("/v1/responses", {"model": "smallm", "input": "Hi"}).status_code == 403
+    for depth in (900, 9_000):
+        deep = b'{"model": "gpt-6-luna", "input": [], "tools": %b%b}' % (b"[" * depth, b"]" * depth)
+        assert "levels deep" in post("/v1/responses", deep).text
+    assert "not JSON" in post("/v1/messages", b"{").text
+    assert "names no model" in post("/v1/messages", {"messages": HELLO}).text
+    assert not provider.requests
+    assert post("/v1/responses", {"model": "small[1m]", "input": "Hi"}).is_success
+    assert post("/v1/responses/input_tokens", {"input": "Hi"}).is_success
+
+
+def test_googles_other_addresses(start, provider, new_key):
+    key, gateway = new_key("ada"), start("--keys")
+    compatible = openai.OpenAI(base_url=f"{gateway.url}/v1beta/openai", api_key=key)
+    compatible.chat.completions.create(model="gemini-3.8-flash", messages=HELLO)
+    assert provider.requests[0].headers["authorization"] == f"Bearer {REAL['GEMINI_API_KEY']}"
+    for models in ("/v1beta/openai/models", "/v1beta1/publishers/google/models"):
+        gateway.http.get(models, headers=bearer(key))
+        assert provider.requests[-1].path == models
+    assert gateway.http.get("/v1beta/models").json()["error"]["status"] == "UNAUTHENTICATED"
+
+
+def test_a_key_is_masked_however_an_upstream_spells_it(start, new_key, plain_server, configure, monkeypatch):
+    monkeypatch.setenv("LOCAL_KEY", "ab/cd+0123456789")
+    configure(f'upstreams.local = {{ url = "{plain_server.url}", key_env = "LOCAL_KEY", models = ["*"] }}')
+    plain_server.answer = (403, {"x-seen": "ab%2Fcd%2B0123456789"}, {"url": "?key=ab%2Fcd%2B0123456789"})
+    body = {"model": "claude-haiku-5-5", "max_tokens": 99, "messages": HELLO}
+    reply = start("--keys").http.post("/messages", json=body, headers=bearer(new_key("ada")))
+    assert (reply.json(), "x-seen" in reply.headers) == ({"url": "?key=[key]"}, False)
+    assert plain_server.seen[0][0].startswith("POST /v1/messages ")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -293,6 +394,14 @@ def test_names_are_unique_among_keys_in_use_and_forgetting_a_person_ends_hers(co
     assert "2099-01-31 23:59" in command("keys").out
     assert command("forget", "--label", "user=ada", "--yes").code == 0
     assert command("keys", "--json").out == ""
+
+
+def test_a_leaked_key_is_revoked_without_its_name_and_is_never_shown(command, new_key):
+    key = new_key("ada")
+    mistyped = command("keys", "revoke", key[:-1])
+    assert (mistyped.code, key[:-1] in mistyped.err) == (2, False)
+    assert command("keys", "revoke", key).out == "The key ada is revoked.\n"
+    assert json.loads(command("keys", "--json").out)["state"] == "revoked"
 
 
 def test_keys_cannot_be_made_inside_an_exec():

@@ -79,11 +79,14 @@ def create(
 
 
 @keys.command()
-def revoke(name: Name) -> None:
+def revoke(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="Its name, or the key itself if it has leaked.")
+    ],
+) -> None:
     """End a key. Every gateway on this store refuses its next request."""
     refuse_inside_exec("Revoking a key")
-    current_store().keys.revoke(name)
-    print(f"The key {printable(name)} is revoked.")
+    print(f"The key {printable(current_store().keys.revoke(name))} is revoked.")
 
 
 def _expiry(text: str, now: float, zone: tzinfo) -> float:

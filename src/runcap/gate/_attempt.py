@@ -81,7 +81,7 @@ class Attempt:
         self.rejected: Rejected | None = None
         """Set if the request is worth sending again in another form."""
         self.after_settling: Callable[[], Awaitable[None]] | None = None
-        """For whoever must keep a client open while this attempt's stream is read in the background."""
+        """Awaited once it is settled, and before the end of its reply is let through."""
         self._io = io
         self._hold = hold
         self._pricer = pricer

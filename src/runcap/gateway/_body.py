@@ -28,7 +28,7 @@ _OPENERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {"gzip": gzip.o
 
 async def read_body(request: web.BaseRequest) -> bytes:
     """The whole body of a model call, unpacked."""
-    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
     if encoding != "identity" and encoding not in _OPENERS:
         message = f"A body compressed with {encoding[:40]} cannot be metered. Use gzip, zstd or none."
         raise RequestRejected(400, "unmetered", message)

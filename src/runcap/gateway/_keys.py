@@ -7,11 +7,13 @@ from aiohttp import web
 
 from runcap._hosts import KEY_HEADERS
 from runcap._io import ASYNC
+from runcap.gate import Attempt
 from runcap.gateway._access import RequestRejected
 from runcap.runs import with_store
 from runcap.store import KEY_PREFIX, GatewayKey, open_store
+from runcap.wire import Named, stored_ids_of
 
-_LIST_OF_MODELS = re.compile(r"(/v1\w*)?/models(/[^/]+)?/?")
+_LIST_OF_MODELS = re.compile(r"(/v1\w*)?(/openai|/publishers/\w+)?/models(/[^/]+)?/?")
 
 
 async def key_of(request: web.BaseRequest) -> GatewayKey:
@@ -41,6 +43,27 @@ def check_models(key: GatewayKey, models: Iterable[str]) -> None:
         if not key.allows(model):
             message = f"Your key may not call {model!r:.100}. It may call: {', '.join(key.models)}."
             raise RequestRejected(403, "model", message)
+
+
+async def check_stored(key: GatewayKey, named: Named) -> None:
+    """A conversation must be known to be hers. Any other id may be a shared file's, or stand for nothing."""
+    if not (ids := (named.stored_ids | {named.history}) - {""}):
+        return
+    holders = await with_store(ASYNC, None, lambda: open_store().keys.holders_of(ids))
+    if set(holders.values()) - {key.holder} or (named.history and named.history not in holders):
+        raise RequestRejected(
+            403,
+            "forbidden",
+            "The provider's account is shared, so a call may continue only what was stored for your own key,"
+            " through this gateway. Send the whole history, or start a new conversation.",
+        )
+
+
+async def note_stored(key: GatewayKey, attempt: Attempt) -> None:
+    """This must end before the client has the whole reply, since her next call may go to another replica."""
+    if attempt.reply and (ids := stored_ids_of(attempt.request, attempt.reply)):
+        store = attempt.run.store
+        await store.do(ASYNC, lambda: store.lease.write(lambda: store.keys.note_stored(key, ids)))
 
 
 def check_lists_models(method: str, path: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 
 import aiohttp
 from aiohttp import web
@@ -15,11 +16,13 @@ from runcap._status import Outcome, Reason
 from runcap.gate import Attempt, clients_hold, header_for
 from runcap.gateway._access import RequestRejected, describe, refusal
 from runcap.gateway._body import MAX_UPLOAD_BYTES, incoming
+from runcap.gateway._keys import note_stored
 from runcap.gateway._upstreams import Upstream
 from runcap.gateway._waiting import EVENT_STREAM, expected_type, heartbeat, until_lifted
 from runcap.relay import Detour, Exchange, relay, shortage_behind
 from runcap.relay.aiohttp_adapter import AiohttpAdapter, AiohttpResponse
 from runcap.runs import LiveRun
+from runcap.store import GatewayKey
 from runcap.wire import Endpoint
 
 LONGEST_CALL_SECONDS = 3 * 3600
@@ -51,12 +54,18 @@ class Relay:
     """Runs in a task of its own, which outlives a client that leaves once money is at stake."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, request: web.BaseRequest, upstream: Upstream, path: str
+        self,
+        session: aiohttp.ClientSession,
+        request: web.BaseRequest,
+        upstream: Upstream,
+        path: str,
+        key: GatewayKey | None,
     ) -> None:
         self._session = session
         self._request = request
         self._upstream = upstream
         self._path = path
+        self._key = key
         self._protocol = upstream.protocol
         self._timeout: asyncio.Timeout | None = None
         self._stream: web.StreamResponse | None = None
@@ -174,6 +183,8 @@ class Relay:
 
     def _admitted(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        if self._key:
+            attempt.after_settling = partial(note_stored, self._key, attempt)
         if self._timeout:
             self._timeout.reschedule(asyncio.get_running_loop().time() + LONGEST_CALL_SECONDS)
 
@@ -205,11 +216,12 @@ class Relay:
         self, data: aiohttp.Payload | bytes | AsyncIterator[bytes] | None, detour: Detour | None = None
     ) -> aiohttp.ClientResponse:
         request, upstream = self._request, self._upstream
-        headers = upstream.real_headers(
+        given = (
             (name, value)
             for name, value in request.headers.items()
             if (lower := name.lower()) not in _NOT_SENT_ON and not lower.startswith("x-runcap-")
         )
+        headers = upstream.real_headers(given, self._path)
         if not isinstance(data, AsyncIterator):
             headers.pop("content-encoding", None)  # A body that we have read is unpacked.
         elif request.content_length is not None:
@@ -251,9 +263,11 @@ class Relay:
 
     def _sent_back(self, headers: Mapping[str, str]) -> list[tuple[str, str]]:
         kept = [(name, value) for name, value in headers.items() if name.lower() not in _NOT_SENT_BACK]
-        if key := self._upstream.own_key:
+        if self._upstream.own_key:
             return [
-                (name, value) for name, value in kept if key not in value and name.lower() != "set-cookie"
+                (name, value)
+                for name, value in kept
+                if not self._upstream.quotes_key(value) and name.lower() != "set-cookie"
             ]
         return kept
 

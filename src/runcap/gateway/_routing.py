@@ -41,8 +41,8 @@ class Routing:
 def _moved(upstream: Upstream, usual: Upstream, path: str) -> tuple[Upstream, str]:
     """A base URL that holds the API's version takes the place of the version in the client's path."""
     if _VERSION.search(upstream.path) and (version := _VERSION.match(path)):
-        path = path[version.end() :]
-    return replace(upstream, protocol=usual.protocol), path
+        return replace(upstream, protocol=usual.protocol), path[version.end() :]
+    return replace(upstream, protocol=usual.protocol).resolve(path, {})
 
 
 def provider_key(*variables: str) -> str:

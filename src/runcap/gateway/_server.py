@@ -139,9 +139,11 @@ class Server:
 
     async def _relay(self, request: web.BaseRequest, routed: Routed) -> web.StreamResponse:
         upstream, path, body, key = routed
-        relay = Relay(self._session, request, upstream, path)
+        relay = Relay(self._session, request, upstream, path, key)
         where = upstream.host, upstream.port, upstream.path + path
-        headers = upstream.real_headers(request.headers.items()) if upstream.own_key else request.headers
+        headers = (
+            upstream.real_headers(request.headers.items(), path) if upstream.own_key else request.headers
+        )
         endpoint = metered_endpoint(self._settings(), request.method, *where, headers)
         if endpoint is None:
             return await relay.unmetered(body)

@@ -14,7 +14,7 @@ from runcap._settings import Settings
 from runcap.gateway._access import TOKEN_HEADER, AccessPolicy, RequestRejected, is_from_this_machine
 from runcap.gateway._body import read_body
 from runcap.gateway._clients import client_of
-from runcap.gateway._keys import check_lists_models, check_models, key_of
+from runcap.gateway._keys import check_lists_models, check_models, check_stored, key_of
 from runcap.gateway._live_settings import LiveSettings
 from runcap.gateway._metrics import Metrics
 from runcap.gateway._named import NamedRuns
@@ -22,7 +22,7 @@ from runcap.gateway._routing import Routing, lacks_key
 from runcap.gateway._server import Routed, Server
 from runcap.gateway._upstreams import Upstream
 from runcap.runs import tightest_balance, with_store
-from runcap.wire import models_named, names_a_model
+from runcap.wire import Named, Unreadable, names_a_model, names_in
 
 _HEAVY_BYTES = 2**20
 
@@ -52,17 +52,18 @@ class TeamServer(Server):
     async def _route(self, request: web.BaseRequest, upstream: Upstream, path: str) -> Routed:
         key = await key_of(request) if self._access.takes_keys else None
         routing, whole_path = self._routing(), request.rel_url.raw_path
-        body, models = None, [""]
+        body, model = None, ""
         if not names_a_model(request.method, whole_path):
             if key:
                 check_lists_models(request.method, whole_path)
-        elif routing.named or (key and key.models):
+        elif routing.named or key:
             body = await read_body(request)
-            naming = partial(models_named, whole_path, body)
-            models = await ASYNC.aside(naming) if len(body) > _HEAVY_BYTES else naming()
+            named = await _names_in(whole_path, body)
+            model = next(iter(named.models), "")
             if key:
-                check_models(key, models)
-        chosen = routing.by_model(models[0], upstream, whole_path)
+                check_models(key, named.models)
+                await check_stored(key, named)
+        chosen = routing.by_model(model, upstream, whole_path)
         if chosen is None and (refusal := lacks_key(upstream, client_of(whole_path, request.headers))):
             chosen = routing.first(upstream, whole_path) if request.method == "GET" else None
             if chosen is None:
@@ -103,6 +104,14 @@ class TeamServer(Server):
             asdict(balance) if balance else {"left_usd": None}
         )
         return web.json_response(fields, dumps=partial(json.dumps, default=_as_json))
+
+
+async def _names_in(path: str, body: bytes) -> Named:
+    read = partial(names_in, path, body)
+    try:
+        return await ASYNC.aside(read) if len(body) > _HEAVY_BYTES else read()
+    except Unreadable as error:
+        raise RequestRejected(400, "unmetered", f"This request was refused: {error}.") from None
 
 
 def _as_json(value: object) -> object:

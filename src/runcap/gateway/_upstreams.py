@@ -4,7 +4,8 @@ import re
 import urllib.request
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from urllib.parse import unquote
+from functools import cache
+from urllib.parse import quote, unquote
 
 from multidict import CIMultiDict
 from yarl import URL
@@ -53,13 +54,14 @@ class Upstream:
             return self, f"/v1{path}"  # The Vercel AI SDK expects the version to be in the base URL.
         return self, path
 
-    def real_headers(self, given: Iterable[tuple[str, str]]) -> CIMultiDict[str]:
+    def real_headers(self, given: Iterable[tuple[str, str]], path: str) -> CIMultiDict[str]:
         """A client's headers, with the credentials that this upstream is to get."""
         if self.own_key is None:
             return CIMultiDict((name, self._real_header(name, value)) for name, value in given)
         headers = CIMultiDict(pair for pair in given if not _OF_AN_ACCOUNT.fullmatch(pair[0]))
         if self.own_key:
-            if self.protocol is not GEMINI:
+            # Google takes a bearer token for OAuth's, except where it speaks OpenAI's protocol.
+            if self.protocol is not GEMINI or "/openai/" in path:
                 headers["authorization"] = f"Bearer {self.own_key}"
             if name := _OWN_KEY_HEADERS.get(self.protocol):
                 headers[name] = self.own_key
@@ -72,10 +74,13 @@ class Upstream:
         return re.sub(r"(^|&)key=([^&]+)", lambda key: f"{key[1]}key={self.keys.get(key[2], key[2])}", query)
 
     def without_key(self, data: bytes) -> bytes:
-        """Some servers quote the key that they were sent. A shorter one is a dummy, and may be any word."""
-        if self.own_key and len(self.own_key) >= _SHORTEST_REAL_KEY:
-            return data.replace(self.own_key.encode(), b"[key]")
+        """Some servers quote the key that they were sent."""
+        for spelling in _spellings(self.own_key) if self.own_key else ():
+            data = data.replace(spelling.encode(), b"[key]")
         return data
+
+    def quotes_key(self, text: str) -> bool:
+        return any(spelling in text for spelling in _spellings(self.own_key or ""))
 
     def _real_header(self, name: str, value: str) -> str:
         if not self.keys or name.lower() not in KEY_HEADERS:
@@ -85,6 +90,13 @@ class Upstream:
 
     def _moved_to(self, url: str) -> "Upstream":
         return replace(upstream_at(url, self.protocol, url), keys=self.keys, own_key=self.own_key)
+
+
+@cache
+def _spellings(key: str) -> frozenset[str]:
+    """As it is, in a URL and in JSON. A shorter key is a dummy, and may be any word."""
+    spellings = key, quote(key, safe=""), key.replace("/", "\\/")
+    return frozenset(spellings if len(key) >= _SHORTEST_REAL_KEY else ())
 
 
 def named_upstream(name: str, url: str) -> Upstream:

@@ -1,19 +1,23 @@
-"""The gateway's own API keys. Only a hash of each is stored, so a key is shown once and never again."""
+"""The gateway's own API keys. Only a hash of each is stored, so a key is shown once and never again.
+
+All keys share one account at a provider, so the store also knows whose each stored reply is.
+"""
 
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from runcap._errors import UsageError
 from runcap._text import storable
-from runcap.store._database import Database, Row
+from runcap.store._database import Database, Row, marks
 from runcap.store._patience import retried
 
 KEY_PREFIX = "sk-runcap-"
 _SELECT = "SELECT hash, name, labels, models, created, expires, revoked FROM gateway_keys"
+_IDS_AT_ONCE = 500
 
 
 class GatewayKey(NamedTuple):
@@ -26,6 +30,11 @@ class GatewayKey(NamedTuple):
     expires: float | None
     revoked: float | None
 
+    @property
+    def holder(self) -> str:
+        """The same for a key that replaces this one, with its name and its labels."""
+        return _hash(json.dumps([self.name, self.labels], sort_keys=True))[:32]
+
     def state(self, now: float) -> str:
         if self.revoked is not None:
             return "revoked"
@@ -36,7 +45,8 @@ class GatewayKey(NamedTuple):
 
 
 def matches_any(model: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(model.lower(), pattern.lower()) for pattern in patterns)
+    """A bracket stands for itself, since some models' names have one."""
+    return any(fnmatchcase(model.lower(), pattern.lower().replace("[", "[[]")) for pattern in patterns)
 
 
 class GatewayKeys:
@@ -57,15 +67,41 @@ class GatewayKeys:
             tx.run("INSERT INTO gateway_keys VALUES (?, ?, ?, ?, ?, ?, NULL)", (*values, tx.now, expires))
         return key
 
-    def revoke(self, name: str) -> None:
+    def revoke(self, name_or_key: str) -> str:
+        """Returns its name."""
+        which, values = "(name = ? OR hash = ?)", (storable(name_or_key), _hash(name_or_key))
         with self._database.transaction() as tx:
-            if not tx.rows(f"{_SELECT} WHERE name = ? FOR UPDATE", (storable(name),)):
-                raise UsageError(f"No key is named {name!r:.80}. `runcap keys` lists them.")
-            tx.run("UPDATE gateway_keys SET revoked = ? WHERE name = ? AND revoked IS NULL", (tx.now, name))
+            if not (rows := tx.rows(f"{_SELECT} WHERE {which} FOR UPDATE", values)):
+                what = "is that one" if KEY_PREFIX in name_or_key else f"is named {name_or_key!r:.80}"
+                raise UsageError(f"No key {what}. `runcap keys` lists them.")
+            tx.run(
+                f"UPDATE gateway_keys SET revoked = ? WHERE {which} AND revoked IS NULL", (tx.now, *values)
+            )
+        return _key_of(rows[0]).name
 
     @retried
     def find(self, key: str) -> GatewayKey | None:
         return next(map(_key_of, self._database.rows(f"{_SELECT} WHERE hash = ?", (_hash(key),))), None)
+
+    def note_stored(self, key: GatewayKey, ids: Collection[str]) -> None:
+        """The provider has stored something for this key's holder under each id. Safe to repeat."""
+        with self._database.transaction() as tx:
+            for hash in sorted(map(_hash, ids)):
+                sql = "INSERT INTO stored_ids VALUES (?, ?, ?) ON CONFLICT (hash) DO NOTHING"
+                tx.run(sql, (hash, key.holder, tx.now))
+
+    @retried
+    def holders_of(self, ids: Collection[str]) -> dict[str, str]:
+        """The holder of each id that was noted."""
+        by_hash, holders = {_hash(id): id for id in ids}, {}
+        hashes = list(by_hash)
+        for start in range(0, len(hashes), _IDS_AT_ONCE):
+            some = hashes[start : start + _IDS_AT_ONCE]
+            rows = self._database.rows(
+                f"SELECT hash, holder FROM stored_ids WHERE hash IN ({marks(some)})", some
+            )
+            holders.update({by_hash[hash]: holder for hash, holder in rows})
+        return holders
 
     def all(self) -> list[GatewayKey]:
         return [_key_of(row) for row in self._database.rows(f"{_SELECT} ORDER BY name, created")]

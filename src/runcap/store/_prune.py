@@ -79,6 +79,7 @@ def prune(database: Database, days: int, *, dry_run: bool = False) -> Pruned:
         if not database.remote:
             database.rows("PRAGMA secure_delete = ON")  # or the text would linger in the file's free pages
         counts = [run_sweep(database, one) for one in sweeps]
+        run_sweep(database, _stored_ids(before))
         run_sweep(database, _usage(min(before, now - TOTALS_DAYS * DAY)))
         run_sweep(database, _labels_of_pruned_runs())
     transcripts, calls, runs, alerts = counts
@@ -197,6 +198,14 @@ def delete_alerts(tx: Transaction, chosen: list[Row]) -> int:
 
 def _alerts(before: float) -> Sweep:
     return Sweep(f"SELECT id FROM alerts WHERE time < {before}", delete_alerts)
+
+
+def _stored_ids(before: float) -> Sweep:
+    def remove(tx: Transaction, chosen: list[Row]) -> int:
+        delete_rows(tx, "stored_ids", "hash", [hash for (hash,) in chosen])
+        return len(chosen)
+
+    return Sweep(f"SELECT hash FROM stored_ids WHERE time < {before}", remove)
 
 
 def _usage(before: float) -> Sweep:

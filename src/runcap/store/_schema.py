@@ -177,6 +177,10 @@ _SECOND: list[Step] = [
     CREATE TABLE gateway_keys (
         hash TEXT PRIMARY KEY, name TEXT NOT NULL, labels TEXT NOT NULL, models TEXT NOT NULL,
         created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, revoked DOUBLE PRECISION
+    ) {compact};
+
+    CREATE TABLE stored_ids (
+        hash TEXT PRIMARY KEY, holder TEXT NOT NULL, time DOUBLE PRECISION NOT NULL
     ) {compact}
     """,
     """
