@@ -62,6 +62,15 @@ def python(code, *arguments, **options):
     return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "text": True} | options)
 
 
+def output_of(code, *arguments):
+    """Run a program to its end. It must succeed, and may import the tests' own modules, such as `kills`."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
+    program = python(code, *arguments, env=os.environ | {"PYTHONPATH": path})
+    output = program.communicate()[0]
+    assert program.returncode == 0
+    return output
+
+
 def cli(*arguments, **options):
     """Run the command to its end."""
     command = [sys.executable, "-m", "runcap", *map(str, arguments)]

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import agent_on, cli, drive, each_api, each_mode, json_lines, python
+from support import agent_on, cli, drive, each_api, each_mode, json_lines, output_of, python
 
 import runcap
 from runcap import UsageError
@@ -78,8 +79,9 @@ def test_an_id_is_good_for_one_call_of_one_run(provider):
             agent.resume(first.id, approve=stale)
     with pytest.raises(UsageError, match="both"):
         agent.resume(first.id, approve=ids(second), deny=ids(second))
-    with pytest.raises(UsageError, match="list of ids"):
-        agent.resume(first.id, approve=ids(second)[0])
+    for not_a_list in (ids(second)[0], {ids(second)[0]: False}):
+        with pytest.raises(UsageError, match="list of ids"):
+            agent.resume(first.id, approve=not_a_list)
     assert agent.resume(first.id).pending == second.pending and done == [5]
 
 
@@ -153,54 +155,31 @@ def pay(cents: int) -> str:
 agent = runcap.Agent("claude-opus-5-5", [pay], budget=runcap.Budget(usd=9))
 """
 KILLED = """
-    import contextlib, itertools, json, os, signal, sys, threading, runcap
-    from runcap.store._sqlite import SQLite
+    from pathlib import Path
+    from kills import kill_at_each_write
     from shop import agent
 
-    agent.run("Load everything once, so that each fork is quick.")
-    real = SQLite.transaction
-
-    def die_at(moment):
-        @contextlib.contextmanager
-        def transaction(self):
-            is_main = threading.current_thread() is threading.main_thread()
-            with real(self) as tx:
-                yield tx
-                if is_main and next(count) == moment:
-                    os.kill(os.getpid(), signal.SIGKILL)
-            if is_main and next(count) == moment:
-                os.kill(os.getpid(), signal.SIGKILL)
-        count = itertools.count(1)
-        SQLite.transaction = transaction
-
-    def in_child(work):
-        if not (pid := os.fork()):
-            work()
-            sys.stdout.flush()
-            os._exit(0)
-        return os.waitpid(pid, 0)[1]
+    agent.run("Go")
+    asked, paid = Path("asked.txt"), Path("paid.txt")
 
     def finish(key):
         result = agent.run("Go", key=key)
         while result.pending:
-            open("asked.txt", "a").write("asked")
+            asked.touch()
             approve = [one.call_id for one in result.pending if one.arguments["cents"] == 5]
             deny = [one.call_id for one in result.pending if one.arguments["cents"] != 5]
             result = agent.resume(result.id, approve=approve, deny=deny)
         return result
 
+    def start(key):
+        asked.unlink(missing_ok=True), paid.write_text("")
+        finish(key)
+
     def report(key):
         agent.run("Go", key=key)
-        asked, early = open("asked.txt").read(), open("paid.txt").read()
-        result = finish(key)
-        print(json.dumps([bool(asked), early, result.status, open("paid.txt").read()]))
+        return asked.exists(), paid.read_text(), finish(key).status, paid.read_text()
 
-    for moment in itertools.count(1):
-        open("paid.txt", "w").close(), open("asked.txt", "w").close()
-        died = in_child(lambda: (die_at(moment), finish(str(moment))))
-        in_child(lambda: report(str(moment)))
-        if not died:
-            break
+    kill_at_each_write(start, report, before_commits_too=True)
 """
 
 
@@ -211,7 +190,7 @@ def pays_then_answers(request):
 def test_killed_around_each_write_a_run_executes_only_what_was_approved_and_never_twice(on_sqlite, provider):
     Path("shop.py").write_text(SHOP)
     provider.script = pays_then_answers
-    runs = json_lines(python(KILLED).communicate()[0])
+    runs = json_lines(output_of(KILLED))
     assert len(runs) > 30
     for was_asked, paid_unasked, status, paid in runs:
         assert status == "completed" and paid in ("", "5\n")
@@ -281,3 +260,28 @@ def test_a_late_approval_does_not_undo_a_stop(provider):
         agent.resume(waiting.id, approve=ids(waiting))
     assert not done and not waiting_runs(open_store().database)
     assert agent.resume(waiting.id, approve=ids(agent.resume(waiting.id))).status == "completed"
+
+
+def test_a_rule_with_a_misspelt_parameter_asks_rather_than_lets_calls_through(provider, caplog):
+    provider.script = PAY
+    assert shop(done := [], approval=lambda too: too in ("Bo", "Cy")).run("Go").status == "waiting"
+    assert not done and "not one of the call's arguments: to, cents" in caplog.text
+
+
+def test_of_many_who_approve_at_once_days_later_one_runs_the_call(each_store, clock, provider):
+    provider.script = lambda request: "Done." if request.tool_results else PAY
+    agent = shop(done := [])
+    with runcap.cap(usd=1, seconds=60):
+        waiting = agent.run("Go")
+    clock.advance(3 * 86_400)
+    with ThreadPoolExecutor(4) as pool:
+        tries = [pool.submit(agent.resume, waiting.id, approve=ids(waiting)) for _ in range(4)]
+    assert all(isinstance(one.exception(), runcap.AlreadyRunning | UsageError | None) for one in tries)
+    assert {one.result().status for one in tries if not one.exception()} == {"completed"} and done == [5]
+
+
+def test_a_chat_that_goes_on_without_a_decision_tells_the_model_so(provider):
+    provider.script = [PAY, "Very well."]
+    agent = shop(done := [])
+    assert agent.run("Never mind.", history=agent.run("Go").messages).status == "completed"
+    assert "needs a person's approval" in provider.requests[-1].tool_results[0].text and not done

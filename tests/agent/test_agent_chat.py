@@ -126,3 +126,11 @@ def test_bad_structure_gets_the_error_and_one_more_try_within_the_limits(
     assert (result.status, len(provider.requests)) == (status, requests)
     assert result.output == (Score(score=3) if status == "completed" else None) and result.text
     assert requests == 1 or "score: Input should be a valid integer" in provider.requests[1].last_user_text
+
+
+def test_a_picture_needs_no_caption_and_a_files_bytes_get_advice(provider):
+    file = FILES["anthropic-messages"]
+    agent = agent_on(budget=Budget(usd=20))
+    assert agent.run(["", file]).messages[0]["content"] == [file]
+    with pytest.raises(UsageError, match="as base64 text"):
+        agent.run([file | {"source": {"type": "base64", "data": b"%PDF"}}])

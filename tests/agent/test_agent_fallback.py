@@ -206,3 +206,38 @@ def test_a_fallback_without_transcripts_stores_none_of_the_history(provider, con
     assert result.text == "Done." and agent.run("A secret task", key="k").status == "completed"
     stored = str(open_store().journal.entries(result.id))
     assert "gpt-6-luna" in stored and "secret" not in stored and "page 1" not in stored
+
+
+def test_a_fallback_with_too_small_a_window_is_passed_over(provider):
+    too_long = Fault.status(400, message="prompt is too long")
+    provider.script = by_model(first=[Fault.no_money()], spare=[too_long, "Done."])
+    assert agent_on(fallback=[HAIKU, "gpt-6-luna"]).run("Go").text == "Done."
+
+
+def test_when_no_model_answers_the_message_says_why_for_each(provider):
+    provider.script = by_model(first=[Fault.no_money()], spare=[Fault.status(404)])
+    message = agent_on(fallback=[HAIKU, "unpriced-model"]).run("Go").message
+    assert all(words in message for words in ("no money", f"With {HAIKU}", "HTTP 404", "With unpriced-model"))
+
+
+def test_a_reply_cut_by_the_money_left_is_written_by_the_cheaper_model(provider):
+    provider.script = Reply("A long essay.", output_tokens=15_000)
+    result = agent_on(budget=Budget(usd="0.10"), fallback=[HAIKU]).run("Go")
+    assert (result.status, result.text) == ("completed", "A long essay.")
+    assert result.usd == provider.bill <= Decimal("0.10")
+
+
+def test_a_fallback_that_writes_less_gets_a_lower_output_cap(provider, configure):
+    configure('[prices."gpt-4-turbo"]\ninput = 1\noutput = 1')
+    provider.script = by_model(first=[Fault.no_money()], spare=["Done."])
+    agent_on(request={"max_tokens": 20_000}, fallback=["gpt-4-turbo"]).run("Go")
+    assert [request.output_cap for request in provider.requests] == [20_000, 4096]
+
+
+def test_an_attachment_that_one_api_could_not_take_is_there_again_for_the_next(provider):
+    upload = {"type": "document", "source": {"type": "file", "file_id": "file_1"}}
+    provider.script = by_model(first=[Fault.no_money()], spare=[reads(1), Fault.no_money(), "Done."])
+    agent = agent_on(tools=[read], budget=Budget(usd=9), fallback=["gpt-6-luna", HAIKU])
+    result = agent.run(["Read this.", upload])
+    assert ["file_1" in str(request.body) for request in provider.requests] == [True, False, False, True]
+    assert result.status == "completed" and result.messages[0]["content"][1] == upload

@@ -102,3 +102,33 @@ def test_a_window_that_nothing_fits_ends_the_run(provider, steps):
     result = agent_on(tools=[reader(8000)], budget=ROOMY).run("Go")
     assert (result.status, result.reason) == ("failed", "truncated") and "Split the task" in result.message
     assert rejected(provider) < 15
+
+
+@each_api
+@pytest.mark.parametrize("usd", [100, "0.2"], ids=["whole cap", "lowered cap"])
+def test_a_full_window_is_told_from_a_full_output_cap_by_the_counts(provider, api, usd):
+    """As llama.cpp ends a reply that runs into its window."""
+    at_cap = {"anthropic-messages": "max_tokens", "openai-responses": "max_output_tokens"}.get(api, "length")
+    cut = Reply("Half", stop_reason=at_cap, input_tokens=4074, output_tokens=22)
+    provider.script = in_window(8, tokens=4096, full=cut)
+    result = agent_on(api, tools=[reader(2500)], budget=Budget(usd=usd)).run("Go")
+    assert (result.status, result.text, result.usd) == ("completed", "Done.", provider.bill)
+    assert open_store().journal.entries(result.id, "shorten")
+
+
+@each_api
+def test_calls_that_fill_the_window_by_themselves_are_left_out(provider, api):
+    def write(text: str) -> str:
+        return f"saved {text[:9]}"
+
+    texts = (ToolCall("write", {"text": page_text(page, 22_000)}) for page in range(4))
+    provider.script = lambda request: TOO_LONG[api] if request.size > 40_000 else next(texts, "Done.")
+    result = agent_on(api, tools=[write], budget=ROOMY).run("Go")
+    assert (result.status, result.tool_counts) == ("completed", {"write": 4})
+
+
+def test_a_prompt_that_is_too_long_is_not_blamed_on_the_added_output_cap(provider, caplog):
+    for message in ("It has 9000 tokens", "You asked for 16000 tokens of output"):
+        provider.script = Fault.status(400, code="context_length_exceeded", message=message)
+        agent_on("openai-chat").run("Go")
+        assert ("added an output cap" in caplog.text) == ("16000" in message)

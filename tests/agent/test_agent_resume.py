@@ -1,7 +1,6 @@
 """Runs that are interrupted, killed or starved of disk, and taken up again."""
 
 import asyncio
-import json
 import signal
 import sqlite3
 import threading
@@ -9,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 from guarded import STOPS_WHEN_CLOSED
-from support import MODELS, agent_on, each_api, endless, page_text, python, wait_until
+from support import MODELS, agent_on, each_api, endless, json_lines, output_of, page_text, python, wait_until
 
 import runcap
 from runcap import Budget
@@ -17,8 +16,7 @@ from runcap.store import open_store
 from runcap.testing import Reply, ToolCall
 
 WORKER = """
-    import os, signal, sys, threading, runcap
-    from runcap.store._sqlite import SQLite
+    import os, signal, sys, runcap
 
     api, model, dies = sys.argv[1:]
 
@@ -49,46 +47,26 @@ ONCE = (
 AT_EVERY_WRITE = (
     WORKER
     + """
-    import contextlib, itertools, json
+    from pathlib import Path
+    from kills import kill_at_each_write
     from runcap.store import open_store
 
-    # Load everything once; then each run is a fork that dies after one more of its writes.
-    import anthropic, openai, genai_prices.data
     agent.run("Go")
-    real = SQLite.transaction
+    log = Path("done.txt")
 
-    def die_after(writes):
-        @contextlib.contextmanager
-        def transaction(self):
-            with real(self) as tx:
-                yield tx
-            if threading.current_thread() is threading.main_thread() and next(count) == writes:
-                os.kill(os.getpid(), signal.SIGKILL)
-        count = itertools.count(1)
-        SQLite.transaction = transaction
-
-    def in_child(work):
-        if not (pid := os.fork()):
-            work()
-            sys.stdout.flush()
-            os._exit(0)
-        return os.waitpid(pid, 0)[1]
+    def start(key):
+        log.write_text("")
+        agent.run("Go", key=key)
 
     def report(key):
         store = open_store()
         row = store.runs.by_key("agent", key)
         saved = [tool.result for tool in store.journal.tool_calls(row.id) if tool.result] if row else []
-        before = open("done.txt").read().splitlines()
+        before = log.read_text().splitlines()
         result = agent.run("Go", key=key)
-        again = open("done.txt").read().splitlines()[len(before):]
-        print(json.dumps([result.status, str(result.usd), saved, before, again]))
+        return result.status, str(result.usd), saved, before, log.read_text().splitlines()[len(before):]
 
-    for writes in itertools.count(1):
-        open("done.txt", "w").close()
-        died = in_child(lambda: (die_after(writes), agent.run("Go", key=str(writes))))
-        in_child(lambda: report(str(writes)))
-        if not died:
-            break
+    kill_at_each_write(start, report)
 """
 )
 
@@ -102,8 +80,7 @@ def errand(request):
 @each_api
 def test_a_run_killed_after_each_of_its_writes_resumes_and_repeats_no_saved_work(on_sqlite, provider, api):
     provider.script = errand
-    output = python(AT_EVERY_WRITE, api, MODELS[api], "").communicate()[0]
-    runs = [json.loads(line) for line in output.splitlines()]
+    runs = json_lines(output_of(AT_EVERY_WRITE, api, MODELS[api], ""))
 
     assert len(runs) > 15
     assert {request.status for request in provider.requests} == {200}

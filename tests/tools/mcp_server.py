@@ -126,10 +126,13 @@ calls = []
 
 async def list_bare_tools(context, params):
     tools = [types.Tool(name=name, input_schema={"type": "object"}) for name in ("lock", "unlock")]
+    hints = types.ToolAnnotations(idempotent_hint=True)
+    tools.append(types.Tool(name="write", input_schema={"type": "object"}, annotations=hints))
     return types.ListToolsResult(tools=[*tools, types.Tool(name="find", input_schema=CHOICE)])
 
 
 async def count_call(context, params):
+    await anyio.sleep((params.arguments or {}).get("seconds", 0))
     calls.append(params.name)
     content = [types.TextContent(type="text", text=f"call {len(calls)}")]
     return types.CallToolResult(content=content, structured_content=params.arguments or None)

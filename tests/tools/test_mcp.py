@@ -13,7 +13,7 @@ import pytest
 from support import agent_on, each_api
 
 from runcap import ToolError, UsageError, mcp_tools
-from runcap.testing import ToolCall
+from runcap.testing import Reply, ToolCall
 from runcap.tools import Context, as_tools
 from runcap.tools._arguments import BadArguments
 
@@ -322,6 +322,13 @@ def test_stale_repeats_are_suppressed_only_while_nothing_came_between(provider, 
         False,
         False,
     ]
+
+
+def test_an_idempotent_write_keeps_its_place_in_a_turn_and_makes_a_repeat_new_work(provider, bare):
+    turn = [ToolCall("lock"), ToolCall("write", {"seconds": 0.2}), ToolCall("write"), ToolCall("lock")]
+    provider.script = [Reply(tool_calls=turn), "Done."]
+    numbers = [int(one.text.split()[1]) for one in agent_on(tools=bare).run("Go").tool_results]
+    assert len(numbers) == 4 and numbers == sorted(numbers)
 
 
 def test_a_declared_side_effect_runs_once_a_run_and_a_polling_tool_every_time(provider):

@@ -3,15 +3,16 @@
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from runcap._errors import Stopped
 from runcap._status import Reason
 from runcap.agent import _retry
-from runcap.agent._checkpoint import Json, Taken
+from runcap.agent._checkpoint import Checkpoint, Json, Taken
 from runcap.agent._closing import ClosingPlan
 from runcap.agent._endings import Ended, ModelUnavailable, WindowFull, failure
+from runcap.agent._fallback import FallbackChain
 from runcap.agent._provider import ModelClient
 from runcap.agent._recorder import Recorder
 from runcap.agent._result import Event
@@ -26,7 +27,8 @@ Events = AsyncGenerator[Event, None]
 
 _NAP_SECONDS = 0.25
 _WINDOW_FULL = (
-    "The model's context window is full, and shortening its tool results did not help. Split the task."
+    "The model's context window is full, and shortening its tool results did not help. Split the task, or"
+    " give it a shorter history."
 )
 _NO_ANSWER = {
     Ending.TRUNCATED: (
@@ -45,15 +47,10 @@ _NO_ANSWER = {
 
 
 class Caller:
-    def __init__(self, spec: Spec, recorder: Recorder, clients: Sequence[ModelClient], stream: bool) -> None:
+    def __init__(self, spec: Spec, recorder: Recorder, models: FallbackChain, stream: bool) -> None:
         self._spec, self._recorder, self._stream = spec, recorder, stream
         self._run, self._state = recorder.run, recorder.state
-        self._all_clients = list(clients)
-        place = self._state.place_among(spec.models)
-        self.in_use = None if place is None else clients[place]
-        """None if the run had fallen back to a model that the agent no longer lists."""
-        self.clients = [*clients[place or 0 :], *clients[: place or 0]]
-        """Those that are left to try, in order. A resume gives the ones that failed before another chance."""
+        self._models = models
         self._switch: Json | None = None
         """The `fallback` entry that is saved if the gate admits a call to the new model."""
         self._cached = False
@@ -62,35 +59,24 @@ class Caller:
 
     def _last_request(self) -> CountedRequest | None:
         """The last request before a resume, if it can be rebuilt, so that its count need not be guessed."""
-        state = self._state
-        if not (self.in_use and state.counted and state.counted[1] == self._spec.terms):
+        state, client = self._state, self._models.in_use
+        if not (client and state.counted and state.counted[1] == self._spec.terms):
             return None
         items, _, *tokens = state.counted
-        body = self._spec.body(state.history[:items], self.in_use, False, state.last == Taken.CLOSING)
+        body = self._spec.body(state.history[:items], client, False, state.last == Taken.CLOSING)
         return CountedRequest(json.dumps(body, default=str).encode(), *tokens)
 
-    async def ask(
-        self, client: ModelClient, why: str, closing: ClosingPlan | None, tentative: bool
-    ) -> Events:
-        """Make attempts until one gives a whole reply, and save that. `why` explains a change of model."""
+    async def ask(self, client: ModelClient, closing: ClosingPlan | None, tentative: bool) -> Events:
+        """Make attempts until one gives a whole reply, and save that."""
         recorder, state, stream = self._recorder, self._state, self._stream or client.must_stream
-        self._switch = None
-        if client is not self.in_use:
-            self._switch = state.fallback_to(client.model, self._all_clients.index(client), why)
+        models, self._switch = self._models, None
+        if client is not models.in_use:
+            self._switch = state.fallback_to(client.model, models.clients.index(client), models.why_leave)
             state = state.as_if("fallback", self._switch)
         pending = state.pending(closing.max_chars if closing else self._run.settings.tools.max_result_chars)
         pending += state.writer.user(closing.prompt) if closing else []
         body = self._spec.body(state.history + pending, client, stream, closing is not None)
-        counted = state.counted[2] if state.counted else 0
-        call = AgentCall(
-            # An answer that only has to be put right is the run's last call too.
-            closing=closing is not None or state.is_correcting_output,
-            floor=closing.floor if closing else 0,
-            counted_tokens=counted,
-            cached_tokens=counted if self._cached else 0,
-            earlier=self._earlier if counted else None,
-            tentative=tentative,
-        )
+        call = self._call_for_gate(state, closing, tentative)
         for failures in range(1, self._run.settings.retries.attempts + 1):
             error, streamed = None, False
             try:
@@ -126,10 +112,21 @@ class Caller:
                 raise problem
             await self._wait_to_retry(failed, failures, closing is not None)
 
+    def _call_for_gate(self, state: Checkpoint, closing: ClosingPlan | None, tentative: bool) -> AgentCall:
+        counted = state.counted[2] if state.counted else 0
+        return AgentCall(
+            # An answer that only has to be put right is the run's last call too.
+            closing=closing is not None or state.is_correcting_output,
+            floor=closing.floor if closing else 0,
+            counted_tokens=counted,
+            cached_tokens=counted if self._cached else 0,
+            earlier=self._earlier if counted else None,
+            tentative=tentative,
+        )
+
     async def _fall_back(self, client: ModelClient, entry: Json) -> Event:
         assert client.result
-        self._switch, self.in_use = None, client
-        del self.clients[: self.clients.index(client)]
+        self._switch, self._models.in_use = None, client
         await self._recorder.note("fallback", **entry, time=client.result.call.time)
         text = f"Going on with {entry['model']} instead of {entry['from']}. {entry['why']}"
         log.warning("Run %s: %s", self._run.id, text)
@@ -149,7 +146,7 @@ class Caller:
         run, settings, why = self._run, self._run.settings.retries, failed.why
         if not failed.retryable:
             # A fallback that is set up wrongly must not keep the run from the other models.
-            is_first = self.in_use is self._all_clients[0]
+            is_first = self._models.in_use is self._models.clients[0]
             kind = Ended if failed.is_bad_request and is_first else ModelUnavailable
             raise kind(failure(Reason.PROVIDER, f"The provider will not answer this request: {why}."))
         if failures == settings.attempts:
@@ -180,8 +177,9 @@ def _no_answer(attempt: AttemptResult) -> Ended | None:
     if _retry.is_too_long(attempt):
         said = _retry.failure_of(attempt).why
         return WindowFull(failure(Reason.TRUNCATED, f"{_WINDOW_FULL} (The provider said: {said})"))
-    if reply.whole and reply.ending in _NO_ANSWER:
-        kind, reason, message = _NO_ANSWER[reply.ending]
+    ending = Ending.CONTEXT_FULL if reply.ran_into_window(attempt.call.output_cap) else reply.ending
+    if reply.whole and ending in _NO_ANSWER:
+        kind, reason, message = _NO_ANSWER[ending]
         return kind(failure(reason, f"{message} (The provider said: {reply.stop_reason!r:.100})"))
     return None
 

@@ -37,7 +37,7 @@ from runcap.agent._result import PendingCall, Result, ToolResult
 from runcap.agent.history import WRITERS, ToolAnswer, Writer, carry_over
 from runcap.runs import stop_of
 from runcap.store import Approval, NewEntry, RunEnd, RunRow, Store, ToolRow, ToolState
-from runcap.tools import UNFINISHED, extract
+from runcap.tools import UNAPPROVED, UNFINISHED, extract
 from runcap.wire import Reply, ToolCall
 
 Json = dict[str, Any]
@@ -104,6 +104,11 @@ class Checkpoint:
         return WRITERS[self._model["api"]]
 
     @property
+    def _own_writer(self) -> Writer:
+        """That of the agent's own model, with which the run began."""
+        return WRITERS[self.setup["fingerprint"]["api"]]
+
+    @property
     def calls(self) -> Sequence[ToolCall]:
         """Those of the last reply, which the history has no results for yet."""
         if self._calls is None:
@@ -160,9 +165,10 @@ class Checkpoint:
 
     def carried_over(self, writer: Writer) -> list[Json]:
         """The history as another model can take it, which cannot continue a turn that is not its own."""
-        return carry_over(self.history, self.writer, writer) + (
-            writer.user(_UNPAUSE) if self.is_paused else []
-        )
+        return self._rewritten(self.history, writer) + (writer.user(_UNPAUSE) if self.is_paused else [])
+
+    def _rewritten(self, history: list[Json], writer: Writer) -> list[Json]:
+        return carry_over(history, self.writer, writer, self.setup.get("items", ()), self._own_writer)
 
     def add_reply(
         self, step: int, taken: Taken, pending: list[Json], reply: Reply, terms: str, shortened: list[Place]
@@ -216,7 +222,8 @@ class Checkpoint:
     def _answer(self, place: int, call: ToolCall, max_chars: int) -> ToolAnswer:
         row = self.rows.get((self.step, place))
         if row is None or row.result is None:
-            return ToolAnswer(call, UNFINISHED, True)
+            is_unapproved = row is not None and row.approval == Approval.PENDING
+            return ToolAnswer(call, UNAPPROVED if is_unapproved else UNFINISHED, True)
         return ToolAnswer(call, extract(row.result, max_chars), ToolState(row.state).is_error)
 
     def result(self, run: RunRow, ending: RunEnd, max_chars: int) -> Result:
@@ -249,9 +256,7 @@ class Checkpoint:
     def _messages(self, max_chars: int) -> list[Json]:
         """After a fallback they are written for the agent's own model again, which its next run will use."""
         messages = self.history + (self.pending(max_chars) if self.last == Taken.TOOLS else [])
-        if not self._model.get("place"):
-            return messages
-        return carry_over(messages, self.writer, WRITERS[self.setup["fingerprint"]["api"]])
+        return self._rewritten(messages, self._own_writer) if self._model.get("place") else messages
 
 
 def stored_result(store: Store, run: RunRow, max_chars: int) -> Result:

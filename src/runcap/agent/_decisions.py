@@ -1,6 +1,6 @@
 """A person's decisions on the tool calls that wait for approval."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from runcap._errors import AlreadyRunning, UsageError
 from runcap._status import Reason, Status
@@ -26,7 +26,8 @@ def undecided_calls(store: Store, run_id: str) -> list[PendingCall]:
 def decisions_of(approve: Iterable[str], deny: Iterable[str]) -> dict[str, Approval]:
     decisions: dict[str, Approval] = {}
     for name, given, decision in (("approve", approve, Approval.APPROVED), ("deny", deny, Approval.DENIED)):
-        ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+        # A dict would be read by its keys, so that {call_id: False} would approve the call.
+        ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else None
         if ids is None or not all(isinstance(call_id, str) for call_id in ids):
             raise UsageError(f"{name} must be a list of ids, like {name}=[result.pending[0].call_id].")
         for call_id in ids:

@@ -28,7 +28,8 @@ from runcap.agent._caller import Caller, Events
 from runcap.agent._checkpoint import Checkpoint, Taken
 from runcap.agent._closing import CLOSING_SECONDS, CLOSING_TIME_SHARE, ClosingPlan, closing_plans
 from runcap.agent._decisions import waiting_for
-from runcap.agent._endings import Ended, ModelUnavailable, WindowFull, failure
+from runcap.agent._endings import Ended, WindowFull, failure
+from runcap.agent._fallback import FallbackChain
 from runcap.agent._judge import Judge, idle_talk
 from runcap.agent._provider import ModelClient
 from runcap.agent._recorder import Recorder
@@ -57,7 +58,8 @@ class Loop:
         self._spec, self._io, self._run, self._state = spec, io, run, state
         self._max_chars = run.settings.tools.max_result_chars
         self._recorder = recorder = Recorder(io, run, state)
-        self._caller = Caller(spec, recorder, clients, stream)
+        self._models = FallbackChain(clients, state.place_among(spec.models))
+        self._caller = Caller(spec, recorder, self._models, stream)
         self._judge = Judge(spec.loops, spec.tools, state.rows.values())
         site = Site(
             io,
@@ -154,36 +156,22 @@ class Loop:
 
     async def _step(self, closing: ClosingPlan | None = None) -> Events:
         """Get one whole reply, from the model in use or else from the next one that can give it."""
-        caller = self._caller
-        trouble: Ended | Stopped | None = None
-        # While there is another model to try, the gate's refusal does not stop the run.
-        tentative = len(caller.clients) > 1 and closing is None
-        for client in list(caller.clients):
+        for client, tentative in self._models.for_step(is_closing=closing is not None):
             try:
-                async with aclosing(self._ask(client, _why_fall_back(trouble), closing, tentative)) as events:
+                async with aclosing(self._ask(client, closing, tentative)) as events:
                     async for event in events:
                         yield event
+            except (Ended, Stopped) as trouble:
+                self._models.failed(client, trouble)
+            else:
+                self._models.answered(client)
                 return
-            except (ModelUnavailable, Stopped) as error:
-                if isinstance(error, Stopped) and not _is_about_one_model(error, client is caller.in_use):
-                    raise
-                if client is caller.in_use or not _is_about_money(trouble):
-                    trouble = error
-        assert trouble
-        if not (tentative and _is_about_money(trouble) and caller.in_use and not caller.in_use.result):
-            raise trouble
-        # No model fits. Asking again in earnest lets the gate record its refusal, and trip any tripwire.
-        async with aclosing(self._ask(caller.in_use, "", None, False)) as events:
-            async for event in events:
-                yield event
 
-    async def _ask(
-        self, client: ModelClient, why: str, closing: ClosingPlan | None, tentative: bool
-    ) -> Events:
+    async def _ask(self, client: ModelClient, closing: ClosingPlan | None, tentative: bool) -> Events:
         """Ask one model, and shorten the history for as long as it is too long for that model."""
         while True:  # each round shortens something, or is the last
             try:
-                async with aclosing(self._caller.ask(client, why, closing, tentative)) as events:
+                async with aclosing(self._caller.ask(client, closing, tentative)) as events:
                     async for event in events:
                         yield event
                 return
@@ -203,8 +191,7 @@ class Loop:
                     async for event in events:
                         yield event
             except Stopped as refusal:
-                was_sent = self._caller.in_use and self._caller.in_use.result
-                if refusal.reason in (Reason.USD, Reason.TOKENS) and not was_sent:
+                if refusal.reason in (Reason.USD, Reason.TOKENS) and not self._models.was_sent:
                     continue
                 if refusal.reason in (Reason.STORE, Reason.CANCELLED):
                     self.ending = ending_for(refusal)
@@ -256,18 +243,3 @@ class Loop:
         variables = contextvars.copy_context()
         variables.run(set_current_run, self._run)
         return variables
-
-
-def _is_about_one_model(stop: Stopped, is_in_use: bool) -> bool:
-    """Whether another model might get past this stop. A missing price for the one in use is not hidden."""
-    return stop.reason in (Reason.USD, Reason.BREAKER) or (stop.reason == Reason.UNPRICED and not is_in_use)
-
-
-def _why_fall_back(trouble: Exception | None) -> str:
-    if trouble is None:
-        return "The agent no longer lists that model."
-    return "The next step did not fit the money left." if _is_about_money(trouble) else str(trouble)
-
-
-def _is_about_money(trouble: Exception | None) -> bool:
-    return isinstance(trouble, Stopped) and trouble.reason == Reason.USD

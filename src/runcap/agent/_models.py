@@ -7,6 +7,7 @@ from typing import Any
 from runcap._errors import UsageError
 from runcap._text import check_name
 from runcap.agent.history import ApiName, Writer, choose_writer, shares_client
+from runcap.wire import output_limits
 
 Fallback = str | tuple[str, Any] | tuple[str, Any, ApiName]
 
@@ -41,7 +42,7 @@ def fallback_models(
         name, client, own_api = (*one, None)[:3]
         name = check_name("A fallback's model", name)
         writer = choose_writer(name, client, own_api)
-        models.append(ModelChoice(name, writer, client, _request_for(first, writer, client)))
+        models.append(ModelChoice(name, writer, client, _capped(_request_for(first, writer, client), name)))
     return tuple(models)
 
 
@@ -56,3 +57,10 @@ def _request_for(first: ModelChoice, writer: Writer, client: object) -> dict[str
     return ({"max_tokens": cap} if cap else {}) | {
         name: request[name] for name in _ON_EVERY_API if name in request
     }
+
+
+def _capped(request: dict[str, Any], model: str) -> dict[str, Any]:
+    """A model that is known to write less would reject the output cap of the agent's own model."""
+    largest = output_limits(model)[0]
+    caps = {name: request[name] for name in OUTPUT_CAP_FIELDS if isinstance(request.get(name), int)}
+    return request | {name: min(cap, largest or cap) for name, cap in caps.items()}

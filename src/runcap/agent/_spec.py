@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from os import PathLike
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -148,8 +149,13 @@ def checked_budget(budget: object) -> Budget:
 def as_json(what: str, value: Any) -> Any:
     """A copy made of plain JSON. The SDKs' own objects are welcome in it."""
     try:
-        return json.loads(
-            json.dumps(value, default=lambda model: model.to_dict(mode="json"), allow_nan=False)
-        )
-    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        return json.loads(json.dumps(value, default=_sdk_object, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{what} must hold only what JSON can: {error}.") from None
+
+
+def _sdk_object(value: Any) -> Any:
+    if not hasattr(value, "to_dict"):
+        hint = ". Give a file's content as base64 text" if isinstance(value, bytes | PathLike) else ""
+        raise TypeError(f"it has a {type(value).__name__}{hint}")
+    return value.to_dict(mode="json")

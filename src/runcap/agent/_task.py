@@ -18,18 +18,22 @@ def read_task(task: Task, writer: Writer) -> tuple[str | list[dict[str, Any]], s
         return storable(task), task
     given = as_json("The task", task) if isinstance(task, list | tuple) else []
     parts = [writer.write_part(Part("text", storable(one))) if isinstance(one, str) else one for one in given]
+    # Providers reject blank text, which is what a picture with no caption comes with.
+    parts = [part for part in parts if not _is_blank(part, writer)]
     if any(isinstance(part, dict) and "role" in part for part in parts):
         raise UsageError(
             "The task is a list of content parts, not of messages. Give earlier messages as history=."
         )
     if parts and all(isinstance(part, dict) and isinstance(part.get("type"), str) for part in parts):
-        text = "\n".join(_as_text(part, writer) for part in parts)
-        if text.strip():
-            return parts, text
+        return parts, "\n".join(_as_text(part, writer) for part in parts)
     raise UsageError(
         'The task must be text that says what to do, or a list of content parts that each have a "type";'
         f" got {task!r:.80}."
     )
+
+
+def _is_blank(part: object, writer: Writer) -> bool:
+    return isinstance(part, dict) and not writer.read_part(part).text.strip()
 
 
 def _as_text(part: dict[str, Any], writer: Writer) -> str:

@@ -157,7 +157,8 @@ class Attempt:
             await self._settle(_outcome_of(status, reply), reply)
             if reply.error and not 300 <= status < 400:  # A redirect is no rejection.
                 self._learn_from_rejection(status, reply)
-            if reply.whole and reply.ending == Ending.TRUNCATED and self._hold.verdict.lowered_by:
+            is_cut = reply.ending == Ending.TRUNCATED and not reply.ran_into_window(self.call.output_cap)
+            if reply.whole and is_cut and self._hold.verdict.lowered_by:
                 raise await self.run.store.do(self._io, lambda: self._cut_short(reply))
         return self.meter.rest()
 
@@ -246,7 +247,7 @@ class Attempt:
             return
         if reply.error and not reply.error.retryable:
             memory_of(self.run).note_rejections(request, times)
-        if self._added_cap and status in (400, 422) and _is_about_tokens(reply):
+        if self._added_cap and status in (400, 422) and _may_be_about_cap(reply, self._added_cap):
             log.warning(_refusals.added_cap(request.model, self._added_cap))
 
     @property
@@ -283,8 +284,10 @@ class Attempt:
         return run.announce(refusal.stop)
 
 
-def _is_about_tokens(reply: Reply) -> bool:
-    return reply.error is not None and "token" in reply.error.message.lower()
+def _may_be_about_cap(reply: Reply, cap: int) -> bool:
+    """A server that finds the prompt too long names the output cap if it counted that too."""
+    error = reply.error
+    return error is not None and (str(cap) if error.too_long else "token") in error.message.lower()
 
 
 def _outcome_of(status: int, reply: Reply) -> Outcome:

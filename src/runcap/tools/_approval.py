@@ -10,6 +10,19 @@ log = logging.getLogger("runcap")
 ApprovalRule = bool | Callable[..., object]
 
 
+class _AllArguments(dict[str, Any]):
+    """A call's arguments, for a rule whose one parameter is none of the tool's.
+
+    That parameter may be misspelt, as in `lambda too: too == "Ada"`. A plain dict would compare as unequal
+    and let every call through, so this one raises.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            raise TypeError(f"The rule's parameter is not one of the call's arguments: {', '.join(self)}.")
+        return super().__eq__(other)
+
+
 def needs_approval(
     rule: Callable[..., object], tool: str, values: Mapping[str, Any], names: Collection[str]
 ) -> bool:
@@ -31,7 +44,7 @@ def _apply(rule: Callable[..., object], values: Mapping[str, Any], names: Collec
         return rule(**values)
     required = [one.name for one in parameters if one.default is one.empty]
     if len(required) == 1 and required[0] not in names and required[0] not in values:
-        return rule(dict(values))
+        return rule(_AllArguments(values))
     given = {one.name: values[one.name] for one in parameters if one.name in values}
     # An MCP tool's optional argument may be missing.
     return rule(**dict.fromkeys(name for name in required if name in names) | given)

@@ -161,6 +161,7 @@ class _McpTool(Tool):
         self.schema = {"type": "object", "properties": {}, **listed.input_schema}
         self.side_effect = options.get("side_effect", not repeatable)
         self.effect_is_assumed = "side_effect" not in options
+        self.is_idempotent_write = bool(hints and hints.idempotent_hint and not hints.read_only_hint)
         self.approval = options.get("approval", False)
         self.usd = options.get("usd")
         self.polling = options.get("polling", False)

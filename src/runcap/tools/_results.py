@@ -44,6 +44,7 @@ def failure(message: str, *, retryable: bool = False, hint: str | None = None) -
 
 
 UNFINISHED = failure("This call has no result: the run was stopped first.", retryable=True)
+UNAPPROVED = failure("This call was not run: it needs a person's approval, and has not had it.")
 
 
 def returned(value: object) -> Told:

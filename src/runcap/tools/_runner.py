@@ -87,7 +87,7 @@ class Runner:
         self._policy = BreakerPolicy(site.settings.breaker_failures, site.settings.breaker_seconds)
         self._effects: dict[tuple[str, str], ToolRow] = {}
         """Side effects that happened, or may have."""
-        self._last_effect: tuple[str, str] | None = None
+        self._last_change: tuple[str, str] | None = None
         self._overdue: _Running | None = None
         """The last sync side effect that timed out."""
         self._is_held = False
@@ -139,7 +139,7 @@ class Runner:
 
     def _is_ordered(self, row: ToolRow) -> bool:
         tool = self._tools.get(row.name)
-        return tool is not None and bool(tool.approval or _is_effect(row, tool))
+        return tool is not None and bool(tool.approval or _changes_things(row, tool))
 
     def _may_start(self, order: Order, waiting: list[Order], running: Mapping[Job, _Running]) -> bool:
         if len(running) >= MAX_PARALLEL or order.not_before > time.monotonic():
@@ -214,8 +214,8 @@ class Runner:
         """Whether the result of an identical call stands for this one too."""
         tool = self._tools[row.name]
         if tool.side_effect and tool.effect_is_assumed:
-            # Lock, unlock, lock: after another side effect, the same call is new work.
-            return self._last_effect == _same(row) and not tool.polling
+            # Lock, unlock, lock: after another change, the same call is new work.
+            return self._last_change == _same(row) and not tool.polling
         return tool.side_effect
 
     def _context(self, row: ToolRow) -> Context:
@@ -263,8 +263,9 @@ class Runner:
             self._refusals.pop(row.name, None)  # it has recovered
         elif row.state == ToolState.REFUSED:
             self._refusals.setdefault(row.name, {})[_same(row)] = row
+        if _changes_things(row, self._tools[row.name]):
+            self._last_change = _same(row)
         if _is_effect(row, self._tools[row.name]):
-            self._last_effect = _same(row)
             self._effects[_same(row)] = row
             if row.state in (ToolState.FAILED, ToolState.REFUSED):  # the tool itself says that it did not act
                 del self._effects[_same(row)]
@@ -273,6 +274,10 @@ class Runner:
 def _is_effect(row: ToolRow, tool: Tool) -> bool:
     """Consent covers one execution, so a call that needed it is treated as a side effect too."""
     return tool.side_effect or row.approval is not None
+
+
+def _changes_things(row: ToolRow, tool: Tool) -> bool:
+    return _is_effect(row, tool) or tool.is_idempotent_write
 
 
 def _signalling(call: Callable[[], object], has_returned: threading.Event) -> object:

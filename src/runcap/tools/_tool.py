@@ -47,6 +47,8 @@ class Tool(ABC):
     side_effect: bool = False
     effect_is_assumed: bool = False
     """It counts as a side effect only because nobody said otherwise, so it may well be a read."""
+    is_idempotent_write: bool = False
+    """It changes things, so its order matters, although running it twice does no harm."""
     approval: ApprovalRule = False
     usd: Decimal | None = None
     """The fee that is charged before each execution."""

@@ -151,3 +151,15 @@ class Reply:
     """As the non-streaming API would have returned it."""
     model: str | None = None
     """The model that answered, by its own account."""
+
+    def ran_into_window(self, output_cap: int | None) -> bool:
+        """Whether the context window cut it short, rather than the cap that was sent.
+
+        Most servers give one stop reason for both. A full window then shows in the counts: the reply is
+        shorter than its cap, and with the prompt it adds up to a round number, give or take one token.
+        """
+        if self.ending != Ending.TRUNCATED or self.usage is None:
+            return self.ending == Ending.CONTEXT_FULL
+        total = self.usage.input_tokens + self.usage.output_tokens
+        is_round = total > 500 and any((total + 1) % unit <= 2 for unit in (256, 1000))
+        return is_round and (output_cap is None or self.usage.output_tokens < output_cap)

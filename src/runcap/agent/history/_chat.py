@@ -6,15 +6,7 @@ from runcap._hosts import listed_host
 from runcap.agent.history._neutral import Item, ItemResult, Part, as_data_url
 from runcap.agent.history._schemas import strict_format
 from runcap.agent.history._sdks import OPENAI
-from runcap.agent.history._writer import (
-    NO_REPLY,
-    NO_RESULT,
-    Prompt,
-    ToolAnswer,
-    Writer,
-    arguments_text,
-    merge,
-)
+from runcap.agent.history._writer import NO_REPLY, Prompt, ToolAnswer, Writer, arguments_text, merge
 from runcap.wire import Json, Reply, ToolCall, as_dict, as_dicts, as_text, chat_cap_field
 
 # Where compatible servers put the thinking that they want back.
@@ -43,8 +35,7 @@ class ChatWriter(Writer):
 
     def results(self, answers: Sequence[ToolAnswer]) -> list[Json]:
         return [
-            {"role": "tool", "tool_call_id": answer.call.id, "content": answer.text or NO_RESULT}
-            for answer in answers
+            {"role": "tool", "tool_call_id": answer.call.id, "content": answer.content} for answer in answers
         ]
 
     def request(self, prompt: Prompt) -> Json:
@@ -78,7 +69,7 @@ class ChatWriter(Writer):
                 "type": "json_schema",
                 "json_schema": strict_format(prompt.output_schema),
             }
-        if prompt.closing and (prompt.tools or extra.get("tools")):
+        if prompt.forbids_tools:
             own["tool_choice"] = "none"
         return merge(body, extra, own=own)
 

@@ -5,15 +5,7 @@ from collections.abc import Callable, Sequence
 from runcap.agent.history._neutral import Item, ItemResult, Part
 from runcap.agent.history._schemas import closed_schema
 from runcap.agent.history._sdks import ANTHROPIC
-from runcap.agent.history._writer import (
-    NO_REPLY,
-    NO_RESULT,
-    Prompt,
-    ToolAnswer,
-    Writer,
-    merge,
-    safe_arguments,
-)
+from runcap.agent.history._writer import NO_REPLY, Prompt, ToolAnswer, Writer, merge, safe_arguments
 from runcap.wire import (
     Ending,
     Json,
@@ -51,7 +43,7 @@ class MessagesWriter(Writer):
 
     def results(self, answers: Sequence[ToolAnswer]) -> list[Json]:
         blocks = [
-            {"type": "tool_result", "tool_use_id": answer.call.id, "content": answer.text or NO_RESULT}
+            {"type": "tool_result", "tool_use_id": answer.call.id, "content": answer.content}
             | ({"is_error": True} if answer.is_error else {})
             | ({"toolset_name": answer.call.toolset} if answer.call.toolset else {})
             for answer in answers
@@ -77,7 +69,7 @@ class MessagesWriter(Writer):
             own["output_config"] = {
                 "format": {"type": "json_schema", "schema": closed_schema(prompt.output_schema)}
             }
-        if prompt.closing and (prompt.tools or extra.get("tools")):
+        if prompt.forbids_tools:
             own["tool_choice"] = {"type": "none"}
         return merge(body, extra, own=own)
 

@@ -5,15 +5,7 @@ from collections.abc import Callable, Sequence
 from runcap.agent.history._neutral import Item, ItemResult, Part, as_data_url
 from runcap.agent.history._schemas import strict_format
 from runcap.agent.history._sdks import OPENAI
-from runcap.agent.history._writer import (
-    NO_REPLY,
-    NO_RESULT,
-    Prompt,
-    ToolAnswer,
-    Writer,
-    arguments_text,
-    merge,
-)
+from runcap.agent.history._writer import NO_REPLY, Prompt, ToolAnswer, Writer, arguments_text, merge
 from runcap.wire import Json, Reply, ToolCall, as_dicts, as_text, original_arguments
 
 
@@ -39,7 +31,7 @@ class ResponsesWriter(Writer):
 
     def results(self, answers: Sequence[ToolAnswer]) -> list[Json]:
         return [
-            {"type": "function_call_output", "call_id": answer.call.id, "output": answer.text or NO_RESULT}
+            {"type": "function_call_output", "call_id": answer.call.id, "output": answer.content}
             for answer in answers
         ]
 
@@ -60,7 +52,7 @@ class ResponsesWriter(Writer):
         own: Json = {"input": prompt.history, "model": prompt.model, "stream": prompt.stream or None}
         if prompt.output_schema is not None:
             own["text"] = {"format": {"type": "json_schema", **strict_format(prompt.output_schema)}}
-        if prompt.closing and (prompt.tools or extra.get("tools")):
+        if prompt.forbids_tools:
             own["tool_choice"] = "none"
         return merge(body, extra, own=own)
 

@@ -1,5 +1,6 @@
 """The two ways in which a history is rewritten: for another model, and to fit a context window."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -44,24 +45,41 @@ def _spans(writer: Writer, history: Sequence[Json]) -> list[_Span]:
     return spans
 
 
-def carry_over(history: Sequence[Json], source: Writer, target: Writer) -> list[Json]:
-    """The history for another model: its words, calls and results, without any thinking."""
+def carry_over(
+    history: Sequence[Json], source: Writer, target: Writer, given: Sequence[Json], given_in: Writer
+) -> list[Json]:
+    """The history for another model: its words, calls and results, without any thinking.
+
+    `given` is what the run began with, in the format of `given_in`. The user's messages are written from
+    that, so that an attachment which one API could not take is there again on the next.
+    """
     # Providers disagree on what an id may be, and some repeat their own. All accept nine letters and digits.
     ids = (f"call{number:05d}" for number in count(1))
+    # A message has the same text on every API, since an attachment reads as the note that stands in for it.
+    originals: defaultdict[str, deque[Json]] = defaultdict(deque)
+    for raw in given:
+        if not (item := given_in.read_item(raw)).is_assistants:
+            originals[text_of(item.parts)].append(raw)
     carried: list[Json] = []
     for span in _spans(source, history):
         carried += _assistant_turn(span, target, ids)
         for raw, item in zip(span.raw, span.items, strict=True):
-            parts = [part for part in item.parts if part.text.strip()]
-            if item.is_assistants or not parts:
+            if item.is_assistants or not (text := text_of(item.parts)):
                 continue
-            if source is target and not item.results:
-                carried.append(raw)
-            elif all(part.kind == "text" for part in parts):
-                carried += target.user(text_of(parts))
+            if originals[text]:
+                carried += _user_message(originals[text].popleft(), given_in, target)
             else:
-                carried += target.user(list(map(target.write_part, parts)))
+                carried += _user_message(raw, source, target)
     return carried
+
+
+def _user_message(raw: Json, source: Writer, target: Writer) -> list[Json]:
+    item = source.read_item(raw)
+    if source is target and not item.results:
+        return [raw]
+    parts = [part for part in item.parts if part.text.strip()]
+    is_text = all(part.kind == "text" for part in parts)
+    return target.user(text_of(parts) if is_text else list(map(target.write_part, parts)))
 
 
 def _assistant_turn(span: _Span, target: Writer, ids: Iterator[str]) -> list[Json]:
@@ -100,7 +118,7 @@ def shorten(writer: Writer, history: Sequence[Json], goal: float) -> Shortened:
     """Bring the tool turns down to a size of `goal`, oldest first. What the user said always stays.
 
     Results are cut to extracts, but for those in the newest half of the room. If that is not enough, as after
-    hundreds of steps, whole turns are left out, but never the last one.
+    hundreds of steps or where the calls themselves are long, whole turns are left out.
     """
     spans = _spans(writer, history)
     kept = [span.raw for span in spans]
@@ -121,7 +139,7 @@ def shorten(writer: Writer, history: Sequence[Json], goal: float) -> Shortened:
         kept[index] = [writer.edit_results(item, cut) for item in kept[index]]
         total, untouched = total - whole + size_of(kept[index]), untouched - whole
     left_out = 0
-    for index in turns[:-1]:
+    for index in turns:
         if total <= goal:
             break
         total, kept[index], left_out = total - size_of(kept[index]), [], left_out + 1

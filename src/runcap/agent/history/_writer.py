@@ -24,7 +24,6 @@ from runcap.wire import (
 
 NO_REPLY = "(no reply)"
 """Stands in for an empty assistant turn, which providers reject in a history."""
-NO_RESULT = "(no output)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +47,22 @@ class Prompt:
     host: str
     extra: Mapping[str, Any]
 
+    @property
+    def forbids_tools(self) -> bool:
+        """A request that has no tools may not say anything about their use."""
+        return self.closing and bool(self.tools or self.extra.get("tools"))
+
 
 @dataclass(frozen=True, slots=True)
 class ToolAnswer:
     call: ToolCall
     text: str
     is_error: bool = False
+
+    @property
+    def content(self) -> str:
+        """The text as it is sent, which providers do not allow to be empty."""
+        return self.text or "(no output)"
 
 
 class Writer(ABC):
