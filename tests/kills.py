@@ -1,11 +1,11 @@
 """For a test's own program, which kills a run at one write to its SQLite store after another."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
 import signal
-import sys
 import threading
 
 from runcap.store._sqlite import SQLite
@@ -14,12 +14,13 @@ from runcap.store._sqlite import SQLite
 def kill_at_each_write(work, report, *, before_commits_too=False):
     """Run `work(key)` in a fork that dies at its first write, then at its second, and so on until it lives.
 
-    After each, another fork prints `report(key)` as a line of JSON. Forks are quick only if the program has
+    After each, this process prints `report(key)` as a line of JSON. Forks are quick only if the program has
     loaded everything before, so it should have made one run already.
     """
+    gc.freeze()  # Or else each fork's garbage collector would copy all of the SDK's objects.
     for moment in itertools.count(1):
         died = _in_fork(_work_until, moment, work, before_commits_too)
-        _in_fork(lambda key: print(json.dumps(report(key))), str(moment))
+        print(json.dumps(report(str(moment))), flush=True)
         if not died:
             return
 
@@ -47,7 +48,6 @@ def _in_fork(function, *arguments):
     """Whether the fork was killed. One that raises ends the program."""
     if not (pid := os.fork()):
         function(*arguments)
-        sys.stdout.flush()
         os._exit(0)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     assert code in (0, -signal.SIGKILL)

@@ -62,10 +62,15 @@ def python(code, *arguments, **options):
     return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "text": True} | options)
 
 
+def with_test_modules():
+    """The environment of a program that imports one of the tests' own modules, such as `kills`."""
+    folders = filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+
+
 def output_of(code, *arguments):
-    """Run a program to its end. It must succeed, and may import the tests' own modules, such as `kills`."""
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
-    program = python(code, *arguments, env=os.environ | {"PYTHONPATH": path})
+    """Run a program to its end. It must succeed, and may import the tests' own modules."""
+    program = python(code, *arguments, env=with_test_modules())
     output = program.communicate()[0]
     assert program.returncode == 0
     return output

@@ -1,12 +1,13 @@
 """Tool calls that wait for a person."""
 
 import asyncio
+import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import agent_on, cli, drive, each_api, each_mode, json_lines, output_of, python
+from support import agent_on, cli, drive, each_api, each_mode, json_lines, output_of
 
 import runcap
 from runcap import UsageError
@@ -199,56 +200,33 @@ def test_killed_around_each_write_a_run_executes_only_what_was_approved_and_neve
     assert sum(not paid for *_, paid in runs) <= 1
 
 
-def test_the_command_finds_the_agent_and_goes_on(provider, monkeypatch):
+def test_the_command_finds_the_agent_and_goes_on(provider, monkeypatch, command):
     Path("shop.py").write_text(SHOP)
+    monkeypatch.syspath_prepend(Path.cwd())
     provider.script = pays_then_answers
-    run_id, first, second = (
-        python(
-            "from shop import agent; r = agent.run('Go'); print(r.id, *(one.call_id for one in r.pending))"
-        )
-        .communicate()[0]
-        .split()
-    )
+    waiting = importlib.import_module("shop").agent.run("Go")
+    run_id, (first, second) = waiting.id, ids(waiting)
     with monkeypatch.context() as inside:
         inside.setenv(runcap.runs._tenants.EXEC_VARIABLE, run_id)
-        refused = cli("approve", run_id, first)
-    assert refused.returncode == 2 and "inside `runcap exec`" in refused.stderr
+        refused = command("approve", run_id, first)
+    assert refused.code == 2 and "inside `runcap exec`" in refused.err
 
     half = cli("approve", run_id, first, "--json")
     assert half.returncode == 3 and f'{second}  pay {{"cents": 6}}' in half.stderr
     assert json.loads(half.stdout)["pending"] == [
         {"call_id": second, "tool": "pay", "arguments": {"cents": 6}}
     ]
-    assert cli("deny", run_id).stdout == "Done.\n"
+    assert command("deny", run_id).out == "Done.\n"
     assert Path("paid.txt").read_text() == "5\n"
 
 
-def test_the_command_records_a_decision_for_a_program_that_it_cannot_load(provider):
+def test_the_command_records_a_decision_for_a_program_that_it_cannot_load(provider, command):
     provider.script = [PAY, "Done."]
     agent = shop(done := [])
     waiting = agent.run("Go", key="k")
-    told = cli("approve", "k", *ids(waiting))
-    assert told.returncode == 0 and "when its program resumes it" in told.stderr and not done
+    told = command("approve", "k", *ids(waiting))
+    assert told.code == 0 and "when its program resumes it" in told.err and not done
     assert agent.run("Go", key="k").status == "completed" and done == [5]
-
-
-def test_a_waiting_job_frees_its_worker_raises_an_alert_and_goes_on_once_decided(provider, command):
-    Path("shop.py").write_text(SHOP)
-    provider.script = lambda request: "Done." if request.tool_results else PAY
-    for key in ("k", "elsewhere"):
-        cli("submit", "shop:agent", "Go", "--key", key)
-    assert "needs approval  k" in cli("worker", "--drain", "--concurrency", 1).stderr
-    store = open_store()
-    assert store.jobs.state_of("agent", "k") == "awaiting_approval"
-    assert not runcap.store.dead_letters(store.database)
-    assert [alert["kind"] for alert in json_lines(command("alerts", "--json").out)] == ["approval"] * 2
-    assert '"cents": 5' in command("show", "k").out.replace('":5', '": 5')
-    assert cli("deny", "elsewhere", "--agent", "shop:agent").stdout == "Done.\n"
-
-    assert "A worker will go on" in command("approve", "k").err and not Path("paid.txt").exists()
-    said = cli("worker", "--drain", "--concurrency", 1).stderr
-    assert "done  k" in said and "done  elsewhere" in said
-    assert Path("paid.txt").read_text() == "5\n"
 
 
 def test_a_late_approval_does_not_undo_a_stop(provider):

@@ -7,50 +7,40 @@ import threading
 from decimal import Decimal
 
 import pytest
+from errands import errand_agent
 from guarded import STOPS_WHEN_CLOSED
-from support import MODELS, agent_on, each_api, endless, json_lines, output_of, page_text, python, wait_until
+from support import (
+    MODELS,
+    agent_on,
+    each_api,
+    endless,
+    json_lines,
+    output_of,
+    page_text,
+    python,
+    wait_until,
+    with_test_modules,
+)
 
 import runcap
 from runcap import Budget
 from runcap.store import open_store
 from runcap.testing import Reply, ToolCall
 
-WORKER = """
-    import os, signal, sys, runcap
+ONCE = """
+    import sys
+    from errands import errand_agent
 
-    api, model, dies = sys.argv[1:]
-
-    def done(what):
-        with open("done.txt", "a") as file:
-            file.write(what + "\\n")
-        if what == dies:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return what
-
-    def read(page: int) -> str:
-        return done(f"read {page}")
-
-    @runcap.tool(side_effect=True)
-    def pay(cents: int) -> str:
-        return done("pay")
-
-    budget = runcap.Budget(usd=9)
-    agent = runcap.Agent(model, [read, pay], api=api, budget=budget, commit=lambda result: done("commit"))
+    errand_agent(dies_after=sys.argv[1]).run("Go", key="k")
 """
-ONCE = (
-    WORKER
-    + """
-    result = agent.run("Go", key="k")
-    print(result.status, result.usd)
-"""
-)
-AT_EVERY_WRITE = (
-    WORKER
-    + """
+AT_EVERY_WRITE = """
+    import sys
     from pathlib import Path
+    from errands import errand_agent
     from kills import kill_at_each_write
     from runcap.store import open_store
 
+    agent = errand_agent(*sys.argv[1:])
     agent.run("Go")
     log = Path("done.txt")
 
@@ -68,7 +58,6 @@ AT_EVERY_WRITE = (
 
     kill_at_each_write(start, report)
 """
-)
 
 
 def errand(request):
@@ -80,7 +69,7 @@ def errand(request):
 @each_api
 def test_a_run_killed_after_each_of_its_writes_resumes_and_repeats_no_saved_work(on_sqlite, provider, api):
     provider.script = errand
-    runs = json_lines(output_of(AT_EVERY_WRITE, api, MODELS[api], ""))
+    runs = json_lines(output_of(AT_EVERY_WRITE, MODELS[api], api))
 
     assert len(runs) > 15
     assert {request.status for request in provider.requests} == {200}
@@ -92,16 +81,16 @@ def test_a_run_killed_after_each_of_its_writes_resumes_and_repeats_no_saved_work
     assert sum(Decimal(usd) for _, usd, *_ in runs) >= provider.bill
 
 
-def work(dies=""):
-    return python(ONCE, "anthropic-messages", "claude-opus-5-5", dies)
+def work(dies_after=""):
+    return python(ONCE, dies_after, env=with_test_modules())
 
 
 def test_double_charge_is_reported_as_unknown_and_not_run_again(provider, tmp_path):
     provider.script = lambda request: (
         errand(request) if len(request.tool_results) != 3 else (ToolCall("pay", {"cents": 5}))
     )
-    assert work(dies="pay").wait() == -signal.SIGKILL
-    assert work().communicate()[0].startswith("completed")
+    assert work(dies_after="pay").wait() == -signal.SIGKILL
+    assert errand_agent().run("Go", key="k").status == "completed"
     assert (tmp_path / "done.txt").read_text().split().count("pay") == 1
     assert all("outcome is unknown" in one.text for one in provider.requests[-1].tool_results[2:])
 
@@ -116,9 +105,9 @@ def test_a_call_in_flight_at_a_kill_or_ctrl_c_stays_charged(provider, tmp_path, 
     assert first.wait() != 0
     provider.script = errand
 
-    status, usd = work().communicate()[0].split()
-    assert status == "completed"
-    assert float(usd) > float(provider.bill) + 0.3  # the whole hold, since nobody knows better
+    result = errand_agent().run("Go", key="k")
+    assert result.status == "completed"
+    assert float(result.usd) > float(provider.bill) + 0.3  # the whole hold, since nobody knows better
     assert sorted((tmp_path / "done.txt").read_text().splitlines()) == ["commit", "pay", "read 1", "read 2"]
 
 

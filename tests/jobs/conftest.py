@@ -1,3 +1,4 @@
+import logging
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def queue(provider, tmp_path, monkeypatch):
     shutil.copy(Path(__file__).with_name("queued_agents.py"), tmp_path / "queued.py")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(_worker, "SWEEP_SECONDS", 0.1)
+    monkeypatch.setattr(logging.getLogger("dbos"), "handlers", [])  # It would keep an earlier test's stderr.
     provider.script = obey
     queue = Queue()
     yield queue

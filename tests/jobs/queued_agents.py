@@ -46,6 +46,13 @@ def send() -> str:
     return "Sent."
 
 
+@runcap.tool(approval=True)
+def pay(cents: int) -> str:
+    """Pay, once a person agrees."""
+    note("paid", cents)
+    return "Paid."
+
+
 def sleep() -> str:
     """Hang, with a child process."""
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(150)"])
@@ -95,3 +102,4 @@ edited = runcap.Agent(
     MODEL, name="edited", budget=runcap.Budget(seconds=None if Path("edit").exists() else 9)
 )
 own_client = runcap.Agent(MODEL, name="own", client=anthropic.AsyncAnthropic(api_key="fake"))
+shop = runcap.Agent(MODEL, [pay], name="shop")

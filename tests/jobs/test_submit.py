@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import agent_on, cli
+from support import agent_on
 
 import runcap
 from runcap.jobs import _task_file, read_tasks, submit
@@ -85,11 +85,11 @@ def test_a_file_past_a_limit_is_refused(limit, monkeypatch):
         tasks_in("task\n" + "a\n" * 21)
 
 
-def test_every_bad_row_is_named_and_none_is_queued(queue):
+def test_every_bad_row_is_named_and_none_is_queued(queue, command):
     Path("tasks.csv").write_text('task,key\ngood,a\n,b\nun,quoted,c\nanother,a\nfine,d\n"open,e\n')
-    done = cli("submit", "queued:agent", "--file", "tasks.csv")
-    assert done.returncode == 2
-    assert [line.split(":")[0].strip() for line in done.stderr.splitlines()[1:]] == [
+    done = command("submit", "queued:agent", "--file", "tasks.csv")
+    assert done.code == 2
+    assert [line.split(":")[0].strip() for line in done.err.splitlines()[1:]] == [
         f"line {number}" for number in (3, 4, 5, 7)
     ]
     assert queue.states() == {}

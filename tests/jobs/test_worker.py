@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 import psutil
 import pytest
-from support import cli, json_lines, wait_until
+from support import json_lines, wait_until
 
 import runcap
 from runcap.jobs import _worker, checked_task, submit, submit_all
@@ -118,11 +118,11 @@ def test_stop_takes_a_waiting_or_paused_job_off_the_queue_until_it_is_retried(ea
     assert sorted(queue.notes("committed")) == ["Never", "read read read"]
 
 
-def test_a_dead_letter_that_a_person_resumed_to_its_end_is_done(each_store, queue):
+def test_a_dead_letter_that_a_person_resumed_to_its_end_is_done(each_store, queue, command):
     submit("queued:short", "read read read read", key="long")
     queue.drain()
     assert submit("queued:short", "read read read read", key="long").state == "dead"
-    assert cli("resume", "long", "--steps", "10").returncode == 0
+    assert command("resume", "long", "--steps", "10").code == 0
     assert submit("queued:short", "read read read read", key="long").state == "done"
     assert not queue.dead()
 

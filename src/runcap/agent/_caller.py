@@ -11,7 +11,7 @@ from runcap._status import Reason
 from runcap.agent import _retry
 from runcap.agent._checkpoint import Checkpoint, Json, Taken
 from runcap.agent._closing import ClosingPlan
-from runcap.agent._endings import Ended, ModelUnavailable, WindowFull, failure
+from runcap.agent._endings import ModelUnavailable, RunEnded, WindowFull, failure
 from runcap.agent._fallback import FallbackChain
 from runcap.agent._provider import ModelClient
 from runcap.agent._recorder import Recorder
@@ -32,14 +32,14 @@ _WINDOW_FULL = (
 )
 _NO_ANSWER = {
     Ending.TRUNCATED: (
-        Ended,
+        RunEnded,
         Reason.TRUNCATED,
         "The reply hit its output cap. Raise that in `request`, and resume.",
     ),
     Ending.CONTEXT_FULL: (WindowFull, Reason.TRUNCATED, _WINDOW_FULL),
     Ending.REFUSAL: (ModelUnavailable, Reason.REFUSAL, "The model refused to answer."),
     Ending.UNKNOWN: (
-        Ended,
+        RunEnded,
         Reason.PROVIDER,
         "The reply ended for a reason that is not known to mean success.",
     ),
@@ -89,7 +89,7 @@ class Caller:
             except (Stopped, *client.errors) as raised:
                 error = raised
             if (attempt := client.result) is None:
-                raise error or Ended(failure(Reason.PROVIDER, "The client sent this call past the gate."))
+                raise error or RunEnded(failure(Reason.PROVIDER, "The client sent this call past the gate."))
             if self._switch:
                 yield await self._fall_back(client, self._switch)
 
@@ -147,7 +147,7 @@ class Caller:
         if not failed.retryable:
             # A fallback that is set up wrongly must not keep the run from the other models.
             is_first = self._models.in_use is self._models.clients[0]
-            kind = Ended if failed.is_bad_request and is_first else ModelUnavailable
+            kind = RunEnded if failed.is_bad_request and is_first else ModelUnavailable
             raise kind(failure(Reason.PROVIDER, f"The provider will not answer this request: {why}."))
         if failures == settings.attempts:
             raise ModelUnavailable(
@@ -171,7 +171,7 @@ class Caller:
                 raise stopped
 
 
-def _no_answer(attempt: AttemptResult) -> Ended | None:
+def _no_answer(attempt: AttemptResult) -> RunEnded | None:
     """The end that a reply brings about which no retry would change."""
     reply = attempt.reply
     if _retry.is_too_long(attempt):

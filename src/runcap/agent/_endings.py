@@ -5,7 +5,7 @@ from runcap._status import Reason, Status
 from runcap.store import RunEnd
 
 
-class Ended(Exception):
+class RunEnded(Exception):
     """The run is over, unless a subclass says what may still help."""
 
     def __init__(self, ending: RunEnd, stop: Stopped | None = None) -> None:
@@ -14,11 +14,11 @@ class Ended(Exception):
         self.ending, self.stop = ending, stop
 
 
-class ModelUnavailable(Ended):
+class ModelUnavailable(RunEnded):
     """This model is down, out of credit or unwilling, so another might answer."""
 
 
-class WindowFull(Ended):
+class WindowFull(RunEnded):
     """The conversation does not fit the model's context window."""
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from runcap._errors import Stopped
 from runcap._status import Reason
-from runcap.agent._endings import Ended, ModelUnavailable, WindowFull
+from runcap.agent._endings import ModelUnavailable, RunEnded, WindowFull
 from runcap.agent._provider import ModelClient
 
 log = logging.getLogger("runcap")
 
-Trouble = Ended | Stopped
+Trouble = RunEnded | Stopped
 
 
 class FallbackChain:
@@ -72,7 +72,7 @@ class FallbackChain:
             for client, other in self._troubles.items()
             if not _is_about_money(other)
         )
-        if others and isinstance(trouble, Ended):
+        if others and isinstance(trouble, RunEnded):
             return type(trouble)(trouble.ending._replace(message=f"{trouble} {others}"), trouble.stop)
         if others:
             log.warning("No other model could go on. %s", others)

@@ -28,7 +28,7 @@ from runcap.agent._caller import Caller, Events
 from runcap.agent._checkpoint import Checkpoint, Taken
 from runcap.agent._closing import CLOSING_SECONDS, CLOSING_TIME_SHARE, ClosingPlan, closing_plans
 from runcap.agent._decisions import waiting_for
-from runcap.agent._endings import Ended, WindowFull, failure
+from runcap.agent._endings import RunEnded, WindowFull, failure
 from runcap.agent._fallback import FallbackChain
 from runcap.agent._judge import Judge, idle_talk
 from runcap.agent._provider import ModelClient
@@ -83,7 +83,7 @@ class Loop:
             async with aclosing(self._work()) as events:
                 async for event in events:
                     yield event
-        except Ended as end:
+        except RunEnded as end:
             self.ending, may_close = end.ending, isinstance(end, WindowFull)
             if end.stop:
                 await self._recorder.do(self._run.stop, end.stop)
@@ -119,7 +119,7 @@ class Loop:
                 yield self._recorder.event("discard", state.step, text=why)
             if is_abandoned():
                 await self._check()  # an ancestor's stop says more
-                raise Ended(RunEnd(Status.STOPPED, Reason.CANCELLED, "run", _ABANDONED, interrupted=True))
+                raise RunEnded(RunEnd(Status.STOPPED, Reason.CANCELLED, "run", _ABANDONED, interrupted=True))
             self._working_seconds()
             if entry := _window.ahead_of_time(state, self._max_chars):
                 await self._recorder.note("shorten", **entry)
@@ -128,7 +128,7 @@ class Loop:
                 async for event in events:
                     yield event
             if was_empty and state.last == Taken.EMPTY:
-                raise Ended(failure(Reason.PROVIDER, "The model ended its turn twice with no answer."))
+                raise RunEnded(failure(Reason.PROVIDER, "The model ended its turn twice with no answer."))
 
     async def _use_tools(self) -> Events:
         """Give each call of the last reply its result, but for those that were saved before a resume."""
@@ -152,7 +152,7 @@ class Loop:
         if evidence := (stops[0].row.evidence if stops else self._judge.after(finished)):
             raise looping(evidence)
         if calls := state.awaiting_approval():
-            raise Ended(waiting_for(self._run.id, calls))
+            raise RunEnded(waiting_for(self._run.id, calls))
 
     async def _step(self, closing: ClosingPlan | None = None) -> Events:
         """Get one whole reply, from the model in use or else from the next one that can give it."""
@@ -161,7 +161,7 @@ class Loop:
                 async with aclosing(self._ask(client, closing, tentative)) as events:
                     async for event in events:
                         yield event
-            except (Ended, Stopped) as trouble:
+            except (RunEnded, Stopped) as trouble:
                 self._models.failed(client, trouble)
             else:
                 self._models.answered(client)
@@ -199,7 +199,7 @@ class Loop:
             except WindowFull:
                 too_long = min(plan.max_chars, state.max_chars or math.inf)
                 continue
-            except Ended:
+            except RunEnded:
                 pass
             break
         if state.last == Taken.CLOSING and state.text.strip():

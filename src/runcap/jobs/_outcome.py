@@ -17,7 +17,7 @@ MAX_SETBACKS = 120
 _AGAIN_SECONDS = 2
 
 
-class Kind(StrEnum):
+class ReportKind(StrEnum):
     RAN = auto()
     """The ledger says how far."""
     REFUSED = auto()
@@ -29,8 +29,8 @@ class Kind(StrEnum):
     """Its process was killed at its time limit."""
 
 
-class Report(NamedTuple):
-    kind: Kind
+class JobReport(NamedTuple):
+    kind: ReportKind
     message: str = ""
     reason: Reason = Reason.ERROR
 
@@ -70,18 +70,18 @@ class JobOutcome:
         self._store, self._settings, self._job = store, settings, job
         self._run: RunRow | None = None
 
-    def settle(self, report: Report) -> str | None:
+    def settle(self, report: JobReport) -> str | None:
         """Returns a line for the worker's log, if there is news."""
         store, job = self._store, self._job
-        store.lease.reap(force=report.kind != Kind.RAN)
+        store.lease.reap(force=report.kind != ReportKind.RAN)
         run = self._run = run_of(store, job)
         if run and run.status == Status.COMPLETED:
             return self._tell(store.jobs.release(job, JobState.DONE), "done")
-        if report.kind == Kind.REFUSED:
+        if report.kind == ReportKind.REFUSED:
             return self._give_up(report.reason, report.message)
-        if report.kind == Kind.UNFIT:
+        if report.kind == ReportKind.UNFIT:
             return self._set_back(report)
-        if report.kind == Kind.OVERDUE and run and run.reason == Reason.CRASHED:
+        if report.kind == ReportKind.OVERDUE and run and run.reason == Reason.CRASHED:
             ending = RunEnd(Status.STOPPED, Reason.SECONDS, "run", report.message)
             run = store.runs.end(run.id, run.epoch, ending, run.limit_seconds or 0)
         if run and not run.owner and job.retry_epoch != run.epoch:
@@ -94,7 +94,7 @@ class JobOutcome:
                 return self._await_approval(run)
             if not _was_cut_off(run):
                 return self._give_up(Reason(run.reason or Reason.ERROR), run.message or "")
-        if report.kind == Kind.CRASHED:
+        if report.kind == ReportKind.CRASHED:
             return self._count_crash(report.message)
         if report.reason == Reason.STORE or (report.message and not run):
             return self._set_back(report)
@@ -117,11 +117,11 @@ class JobOutcome:
         stands = self._store.jobs.release(job, JobState.WAITING, crashes=crashes, crash_step=step)
         return self._tell(stands, "crashed", f"It is queued again: {how}.")
 
-    def _set_back(self, report: Report) -> str | None:
+    def _set_back(self, report: JobReport) -> str | None:
         job = self._job
         if job.setbacks + 1 >= MAX_SETBACKS:
             return self._give_up(report.reason, report.message)
-        if report.kind == Kind.UNFIT:
+        if report.kind == ReportKind.UNFIT:
             self._store.jobs.pause(job, _pauses.for_worker(job, report.message), job.setbacks + 1)
         else:
             self._store.jobs.release(

@@ -18,7 +18,7 @@ from typing import Any
 
 from runcap._errors import Stopped
 from runcap.jobs import _runner
-from runcap.jobs._outcome import Kind, Report, run_of
+from runcap.jobs._outcome import JobReport, ReportKind, run_of
 from runcap.store import JobRow, Store
 
 OVERDUE_SECONDS = 1.5
@@ -56,7 +56,7 @@ def warm_up() -> None:
 class _Lost(Exception):
     """The job process is dead, or is to be killed."""
 
-    def __init__(self, report: Report | None = None) -> None:
+    def __init__(self, report: JobReport | None = None) -> None:
         self.report = report
 
 
@@ -79,9 +79,9 @@ class _Clock:
         if left is not None and (self._deadline is None or left > 0):
             self._deadline = time.monotonic() + max(left, 0) + OVERDUE_SECONDS
         elif self._deadline:
-            raise _Lost(Report(Kind.OVERDUE, _OVERDUE))
+            raise _Lost(JobReport(ReportKind.OVERDUE, _OVERDUE))
         elif now > self._start_by:
-            raise _Lost(Report(Kind.CRASHED, f"it did not begin within {START_SECONDS} s"))
+            raise _Lost(JobReport(ReportKind.CRASHED, f"it did not begin within {START_SECONDS} s"))
 
     def _seconds_left(self) -> float | None:
         """None unless its run is going on."""
@@ -105,12 +105,12 @@ class JobProcess:
     def is_ready(self) -> bool:
         return self._is_reusable and not self._pipe.closed and not self._pipe.poll()
 
-    def run(self, store: Store, job: JobRow, stopping: threading.Event) -> Report:
+    def run(self, store: Store, job: JobRow, stopping: threading.Event) -> JobReport:
         self._is_reusable = False
         self._tell(job)
-        report = Report(Kind.RAN)
+        report = JobReport(ReportKind.RAN)
         try:
-            report = Report(*self._hear(stopping, _Clock(store, job).check))
+            report = JobReport(*self._hear(stopping, _Clock(store, job).check))
             # Its job is over, so no time limit applies while it waits out an outage of the store.
             self._is_reusable = self._hear(stopping, lambda: None)
         except _Lost as lost:
@@ -133,7 +133,7 @@ class JobProcess:
         self._process.join(_EXIT_SECONDS)
         code = self._process.exitcode or 0
         how = f"it was ended by signal {-code}" if code < 0 else f"it exited with code {code}"
-        raise _Lost(None if stopping.is_set() else Report(Kind.CRASHED, how))
+        raise _Lost(None if stopping.is_set() else JobReport(ReportKind.CRASHED, how))
 
     def dismiss(self) -> None:
         self._tell(_runner.LEAVE)

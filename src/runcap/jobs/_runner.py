@@ -21,7 +21,7 @@ from runcap._io import ASYNC
 from runcap._status import Reason
 from runcap._text import log_to_stderr, storable
 from runcap.agent import Agent, adapted, load_agent, resumed_events, started_events
-from runcap.jobs._outcome import Kind, Report, may_go_on, run_of
+from runcap.jobs._outcome import JobReport, ReportKind, may_go_on, run_of
 from runcap.jobs._submit import check_time_limit
 from runcap.store import JobRow, RunRow, open_store
 
@@ -87,38 +87,40 @@ class _Runner:
             self._worker.send(report)
             _await_store()
             abandoned = any(thread.name == "runcap-tool" for thread in threading.enumerate())
-            self._must_exit |= abandoned or report.kind != Kind.RAN or self._leave_by < math.inf
+            self._must_exit |= abandoned or report.kind != ReportKind.RAN or self._leave_by < math.inf
             sys.stdout.flush()
             self._worker.send(not self._must_exit)
 
-    async def _run(self, job: JobRow) -> Report:
+    async def _run(self, job: JobRow) -> JobReport:
         try:
             agent = load_agent(job.agent)
         except RuncapError as error:
             return _not_loaded(job, error)
         if agent.name != job.name:
-            return Report(Kind.REFUSED, f"{job.agent} was named {job.name!r}, and is now {agent.name!r}.")
+            return JobReport(
+                ReportKind.REFUSED, f"{job.agent} was named {job.name!r}, and is now {agent.name!r}."
+            )
         limits = json.loads(job.limits)
         budget = replace(agent.budget, **limits)
         try:
             check_time_limit(job.agent, budget)
         except UsageError as error:
-            return Report(Kind.REFUSED, str(error), Reason.SECONDS)
+            return JobReport(ReportKind.REFUSED, str(error), Reason.SECONDS)
         agent = adapted(agent, budget=budget, origin={"agent": job.agent, "folder": os.getcwd()})
         try:
             return await self._start_or_resume(job, agent, limits)
         except AlreadyRunning:
-            return Report(Kind.RAN)
+            return JobReport(ReportKind.RAN)
         except Stopped as stop:
             self._must_exit = True
-            return Report(Kind.RAN, stop.message, stop.reason)
+            return JobReport(ReportKind.RAN, stop.message, stop.reason)
 
-    async def _start_or_resume(self, job: JobRow, agent: Agent, limits: dict[str, Any]) -> Report:
+    async def _start_or_resume(self, job: JobRow, agent: Agent, limits: dict[str, Any]) -> JobReport:
         store = open_store()
         store.lease.reap(force=True)
         run = run_of(store, job)
         if run and (run.owner or not may_go_on(job, run)):
-            return Report(Kind.RAN)
+            return JobReport(ReportKind.RAN)
         if run and run.limit_seconds is None:  # it was begun outside the queue
             limits = {"seconds": agent.budget.seconds} | limits
         _set_alarm(limits.get("seconds", run.limit_seconds if run else agent.budget.seconds))
@@ -130,15 +132,15 @@ class _Runner:
             after = run_of(store, job)
             if after and (run is None or after.epoch != run.epoch):
                 log.exception("The job %r raised.", job.key)
-                return Report(Kind.RAN)
+                return JobReport(ReportKind.RAN)
             if not isinstance(error, RuncapError):
                 log.exception("The job %r could not begin.", job.key)
-                return Report(Kind.REFUSED, f"It could not begin: {type(error).__name__}.")
+                return JobReport(ReportKind.REFUSED, f"It could not begin: {type(error).__name__}.")
             # Unless it is about the run, it is about this worker's keys or settings.
             is_ours = isinstance(error, UsageError) and not (run and run.id in str(error))
-            return Report(Kind.UNFIT if is_ours else Kind.REFUSED, storable(str(error)))
+            return JobReport(ReportKind.UNFIT if is_ours else ReportKind.REFUSED, storable(str(error)))
 
-    async def _until_told_to_leave(self, work: asyncio.Task[Report]) -> Report:
+    async def _until_told_to_leave(self, work: asyncio.Task[JobReport]) -> JobReport:
         while not work.done() and time.monotonic() < self._leave_by:
             await asyncio.wait([work], timeout=_NAP_SECONDS)
         if work.done():
@@ -146,9 +148,11 @@ class _Runner:
         work.cancel()
         with suppress(asyncio.CancelledError):
             return await work
-        return Report(Kind.RAN)
+        return JobReport(ReportKind.RAN)
 
-    async def _drive(self, job: JobRow, agent: Agent, run: RunRow | None, limits: dict[str, Any]) -> Report:
+    async def _drive(
+        self, job: JobRow, agent: Agent, run: RunRow | None, limits: dict[str, Any]
+    ) -> JobReport:
         if run:
             events = resumed_events(agent, ASYNC, run.id, limits)
         else:
@@ -159,21 +163,23 @@ class _Runner:
                 if result := event.result:
                     # Any of these may leave a tool running, or a run that the store thinks is ours.
                     self._must_exit |= result.reason in (Reason.SECONDS, Reason.CANCELLED, Reason.STORE)
-                    return Report(Kind.RAN, result.message, result.reason)
+                    return JobReport(ReportKind.RAN, result.message, result.reason)
                 tools_out += {"tool_call": 1, "tool_result": -1}.get(event.kind, 0)
                 is_all_saved = event.kind in ("spend", "tool_result") and not tools_out
                 if is_all_saved and self._leave_by < math.inf:
                     break
-        return Report(Kind.RAN)
+        return JobReport(ReportKind.RAN)
 
 
-def _not_loaded(job: JobRow, error: RuncapError) -> Report:
+def _not_loaded(job: JobRow, error: RuncapError) -> JobReport:
     """Its submitter could import the agent. Unless that is gone now, the fault is this worker's."""
     if job.folder != storable(os.getcwd()):
-        return Report(Kind.UNFIT, f"{error}\nIt was submitted in {job.folder}: start a worker there.")
+        return JobReport(
+            ReportKind.UNFIT, f"{error}\nIt was submitted in {job.folder}: start a worker there."
+        )
     cause, module = error.__cause__, job.agent.rpartition(":")[0]
     is_gone = cause is None or (isinstance(cause, ModuleNotFoundError) and cause.name == module)
-    return Report(Kind.REFUSED if is_gone else Kind.UNFIT, storable(str(error)))
+    return JobReport(ReportKind.REFUSED if is_gone else ReportKind.UNFIT, storable(str(error)))
 
 
 def _set_alarm(seconds: float | None) -> None:

@@ -28,7 +28,7 @@ class Submitted(NamedTuple):
     is_new: bool
     """False if the key had been submitted before, and so nothing was queued."""
     state: str
-    """`waiting`, `running`, `paused`, `done`, `dead` or `dropped`."""
+    """`waiting`, `running`, `paused`, `awaiting_approval`, `done`, `dead` or `dropped`."""
 
 
 def checked_task(text: object, key: object = None, labels: Mapping[str, object] | None = None) -> Task:

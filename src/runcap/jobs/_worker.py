@@ -13,7 +13,7 @@ from runcap._errors import RuncapError, Stopped, UsageError, import_extra
 from runcap._settings import load_settings
 from runcap._text import counted
 from runcap.jobs import _pauses
-from runcap.jobs._outcome import JobOutcome, Kind, Report
+from runcap.jobs._outcome import JobOutcome, JobReport, ReportKind
 from runcap.jobs._process import JobProcess, warm_up
 from runcap.store import JobRow, JobState, Pause, is_postgres, open_store, store_location, unusable
 
@@ -164,7 +164,7 @@ class Worker:
             return process
         return JobProcess()
 
-    def _settle(self, job: JobRow, report: Report) -> None:
+    def _settle(self, job: JobRow, report: JobReport) -> None:
         if news := JobOutcome(self._store, self._settings, job).settle(report):
             self._say(news)
 
@@ -208,7 +208,7 @@ class Worker:
         own_scope = _pauses.worker_scope(self._owner())
         store.lease.reap()
         for job in store.jobs.orphans():
-            self._settle(job, Report(Kind.CRASHED, "its worker died"))
+            self._settle(job, JobReport(ReportKind.CRASHED, "its worker died"))
         store.jobs.requeue_decided()
         pauses = _pauses.lift_those_over(store, self._settings, keep=own_scope if self._drain else None)
         deliver(lambda: self._due(pauses))
