@@ -16,7 +16,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from runcap._budget import only
@@ -91,6 +92,20 @@ def slow_relay(listener, port):
                 threading.Thread(target=copy, args=way, daemon=True).start()
 
 
+@contextmanager
+def postgres():
+    """Two functions that make a new database and give its URL: a direct one, and one through the relay."""
+    with ExitStack() as stack:
+        server = stack.enter_context(PostgresServer(durable=True))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        threading.Thread(target=slow_relay, args=(listener, server.port), daemon=True).start()
+
+        def database(port):
+            return stack.enter_context(server.database()).replace(f":{server.port}/", f":{port}/")
+
+        yield partial(database, server.port), partial(database, listener.getsockname()[1])
+
+
 def rates(seconds, url=None):
     """Each store's name, and its calls a second by one process and by four."""
 
@@ -101,17 +116,10 @@ def rates(seconds, url=None):
         yield row("Your server", url)
         return
     yield row("SQLite", None)
-    with ExitStack() as stack:
-        server = stack.enter_context(PostgresServer(durable=True))
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        threading.Thread(target=slow_relay, args=(listener, server.port), daemon=True).start()
-
-        def database(port):
-            return stack.enter_context(server.database()).replace(f":{server.port}/", f":{port}/")
-
-        yield row("PostgreSQL, same machine", database(server.port))
-        yield row("PostgreSQL, 1 ms away", database(listener.getsockname()[1]))
-        yield row("PostgreSQL, 1 ms away, a cap each", database(listener.getsockname()[1]), CAP_EACH)
+    with postgres() as (near_database, far_database):
+        yield row("PostgreSQL, same machine", near_database())
+        yield row("PostgreSQL, 1 ms away", far_database())
+        yield row("PostgreSQL, 1 ms away, a cap each", far_database(), CAP_EACH)
 
 
 def main():

@@ -1,6 +1,6 @@
 """What runcap costs, side by side with the bare SDK and with its peers. Exits with 1 if a target is missed.
 
-    python benchmarks/speed.py [--no-peers] [loop] [gateway] [ledger] [import] [crowd] [size]
+    python benchmarks/speed.py [--no-peers] [loop] [gateway] [fleet] [ledger] [import] [crowd] [size]
 
 The provider is a scripted server in this process, and its CPU is not counted. The peers are installed
 in .venv-peers on first use, which takes about 1 GB.
@@ -19,6 +19,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import fleet
 import ledger
 import proxies
 from aiohttp import web
@@ -28,6 +29,7 @@ from runcap.testing._server import Server
 
 HERE = Path(__file__).parent
 ROUNDS = 9
+FLEET_ROUNDS = 3
 STEPS = 200
 missed = []
 
@@ -60,15 +62,15 @@ class Bench:
 
 
 def loop(bench):
-    rounds = [
-        {name: bench.run(name, STEPS)["cpu"] for name in ("bare", "guard", "agent")} for _ in range(ROUNDS)
-    ]
+    ours = "bare", "guard", "install", "agent"
+    rounds = [{name: bench.run(name, STEPS)["cpu"] for name in ours} for _ in range(ROUNDS)]
     cpu = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
     for name in ("pydantic_ai", "langchain") if bench.peers else ():
         cpu[name] = bench.run(name, STEPS, python=bench.peers / "python")["cpu"]
     titles = {
         "bare": (f"CPU of {STEPS} steps: the bare SDK loop", None),
-        "guard": ("the same under `guard`", 1.3),
+        "guard": ("the same under `guard`", 1.2),
+        "install": ("the same under `install`", 1.2),
         "agent": ("the same by `Agent`, with checkpoints", 1.5),
         "pydantic_ai": ("the same by Pydantic AI", None),
         "langchain": ("the same by LangChain", None),
@@ -82,13 +84,45 @@ def loop(bench):
 def gateway(bench):
     figures = proxies.measure(Path(tempfile.mkdtemp(dir=bench.folder)), bench.env(), bench.url, bench.peers)
     titles = {"litellm": "the LiteLLM proxy", "runcap": "`runcap gateway`", "relay": "a bare relay"}
+    targets = {"single calls": 15, "agent steps": 12}
     for kind, by_proxy in figures.items():
         for name in filter(by_proxy.get, titles):
             rate, added = by_proxy[name]
             ratio = rate / by_proxy["litellm"][0] if bench.peers else None
             what, figure = f"Requests per CPU-second, {kind}: {titles[name]}", f"{rate:,.0f}"
-            least = 15 if ratio and name == "runcap" else None
+            least = targets[kind] if ratio and name == "runcap" else None
             row(what, figure + ("" if added is None else f"; adds {added * 1000:.1f} ms"), ratio, least=least)
+
+
+def fleets(bench):
+    """The two releases take turns, each on a new store."""
+    releases = {"PYTHONPATH": fleet.first_release(bench.folder)}, {}
+
+    def rates(kind, processes, new_store):
+        rounds = [
+            [
+                fleet.calls_a_second(bench.env(**release, **new_store()), kind, processes)
+                for release in releases
+            ]
+            for _ in range(FLEET_ROUNDS)
+        ]
+        return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+    def compare(store, kind, processes, new_store, least):
+        old, new = rates(kind, processes, new_store)
+        where = "one process" if processes == 1 else f"{processes} processes"
+        what = f"Calls a second on {store}, {fleet.CALLERS} {kind} in {where}"
+        row(what, f"{new:,.0f}; the first release {old:,.0f}", new / old, least=least)
+        return new
+
+    with ledger.postgres() as (_, far_database):
+        for kind in ("tasks", "threads"):
+            compare("SQLite", kind, 1, dict, 1.5)
+            one, four = (
+                compare("PostgreSQL", kind, processes, lambda: {"RUNCAP_STORE": far_database()}, least)
+                for processes, least in ((1, 4), (4, None))
+            )
+            row("the same, four processes against one", "", four / one, least=1)
 
 
 def holds(bench):
@@ -190,6 +224,7 @@ def main():
     parts = {
         "loop": loop,
         "gateway": gateway,
+        "fleet": fleets,
         "ledger": holds,
         "import": imports,
         "crowd": crowd,

@@ -69,6 +69,16 @@ def guard():
     return run
 
 
+def install():
+    import anthropic
+
+    import runcap
+
+    runcap.install(usd=10_000)
+    client = anthropic.Anthropic()
+    return lambda steps: converse(client, steps)
+
+
 def new_agent(tool):
     import runcap
 
