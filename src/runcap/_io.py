@@ -109,11 +109,12 @@ class _AsyncWakeup:
             self._signal.set_result(None)
 
     async def wait(self, seconds: float) -> None:
-        timer = self._loop.call_later(seconds, self._set_here)
+        timer = self._loop.call_later(seconds, self._set_here) if seconds < math.inf else None
         try:
             await self._signal
         finally:
-            timer.cancel()
+            if timer:
+                timer.cancel()
             self._signal = self._loop.create_future()
 
 

@@ -136,6 +136,7 @@ class Limit(_Table):
     def set_in(self, source: str, timezone: str | None) -> Self:
         """Record where it comes from. Call it once, before the limit is used."""
         self._source, self._timezone = source, timezone
+        vars(self).pop("timezone", None)
         return self
 
     @cached_property
@@ -158,7 +159,7 @@ class Limit(_Table):
         """The file that set this limit, or `STORED`."""
         return self._source
 
-    @property
+    @cached_property
     def timezone(self) -> str | None:
         """Taken from that file, so that a project cannot move the user's midnight. None is local time."""
         return self._timezone
@@ -287,6 +288,16 @@ class Settings(_Table):
         """The limits that the same files hold now, so that an edit binds a run that is already open."""
         return files.now().limits if (files := self._files) else self.limits
 
+    @property
+    def limits_last_seen(self) -> tuple[Limit, ...]:
+        """What `limits_now` gave when it was last asked. It spares a look at the files."""
+        return files.last_seen.limits if (files := self._files) else self.limits
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether its files are as they were when it was read from them."""
+        return (files := self._files) is not None and files.are_unchanged()
+
     def edited(self) -> Self:
         """With the tables that judge a call as the same files hold them now, since refusals advise edits."""
         now = self._files.now() if self._files else self
@@ -388,8 +399,12 @@ class _Files:
     """The files behind one `Settings`, and the last good settings that they were seen to hold."""
 
     def __init__(self, paths: tuple[Path, ...], stamps: tuple[Stamp, ...], settings: Settings) -> None:
-        self._paths, self._stamps, self._settings = paths, stamps, settings
+        self._paths, self._first_stamps, self._stamps = paths, stamps, stamps
+        self.last_seen = settings
         self._problem = ""
+
+    def are_unchanged(self) -> bool:
+        return tuple(_stamps(self._paths)) == self._first_stamps
 
     def now(self) -> Settings:
         """A file that is broken or gone, as in the middle of an edit, neither ends a run nor frees it."""
@@ -399,22 +414,25 @@ class _Files:
                 before, after = ({one[0] for one in some if one[1]} for some in (self._stamps, stamps))
                 for path in before - after:
                     raise UsageError(f"{path} is gone or empty.")
-                self._settings = _combine(self._paths, stamps)
+                self.last_seen = _combine(self._paths, stamps)
                 self._stamps = stamps
         except UsageError as problem:
             if str(problem) != self._problem:
                 self._problem = str(problem)
                 log.warning("Runs that are open keep the limits that they had. %s", problem)
-        return self._settings
+        return self.last_seen
 
 
 def _stamps(paths: Iterable[Path]) -> Iterator[Stamp]:
     """A file that is there but cannot be read may hold limits, so it is never passed over."""
     for path in paths:
+        is_link = False
         try:
-            found = path.stat()
+            found = os.lstat(path)
+            if is_link := stat.S_ISLNK(found.st_mode):
+                found = os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
-            if path.is_symlink():
+            if is_link:
                 raise UsageError(f"{path} is a link to a file that does not exist.") from None
         except OSError as error:
             raise UsageError(f"{path} cannot be read: {error.strerror}. Make its folder readable.") from None

@@ -40,7 +40,8 @@ def after_call(store: Store, settings: Settings, settled: Settled, breaker: str)
     reads_totals = _totals.may_be_near(store, settings, call)
     is_notable = settled.opened_breaker or call.nanos > call.held_nanos or any(_nearly_used(run, call))
     if not (reads_totals or is_notable or _is_nested_exec(run)):
-        _raise(store, settings, (), run.id, call.labels)  # It still posts what other processes have left.
+        if settings.webhooks:  # It still posts what other processes have left.
+            _raise(store, settings, (), run.id, call.labels)
         return None
     of_totals = _totals.alerts_of(store, settings, call) if reads_totals else ()
     return partial(

@@ -66,7 +66,7 @@ def _by_feature_and_hour() -> Limit:
 
 def may_be_near(store: Store, settings: Settings, call: CallRow) -> bool:
     """Whether the totals are worth reading after this call. Ask once for each call."""
-    limits, has_feature = settings.limits_now(), f'"{FEATURE}"' in call.labels
+    limits, has_feature = settings.limits_last_seen, f'"{FEATURE}"' in call.labels
     if not (limits or has_feature or call.account_limits):
         return False
     known: _Headroom | None = _headroom.get((store, call.labels))
@@ -74,7 +74,7 @@ def may_be_near(store: Store, settings: Settings, call: CallRow) -> bool:
 
 
 def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert]:
-    limits = settings.limits_now()
+    limits = settings.limits_last_seen
     seconds = REMOTE_TRUST_SECONDS if store.database.remote else LOCAL_TRUST_SECONDS
     headroom = _Headroom((id(limits), call.account_limits), time.monotonic() + seconds)
     labels, by_feature = json.loads(call.labels), _by_feature_and_hour()

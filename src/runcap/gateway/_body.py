@@ -33,7 +33,7 @@ async def read_body(request: web.BaseRequest) -> bytes:
         message = f"A body compressed with {encoding[:40]} cannot be metered. Use gzip, zstd or none."
         raise RequestRejected(400, "unmetered", message)
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(None if request.content.is_eof() else _BODY_SECONDS):
             body = b"".join([chunk async for chunk in incoming(request, MAX_BODY_BYTES)])
     except (TimeoutError, ConnectionError, web.RequestPayloadError):
         raise RequestRejected(400, "body", "The request's body did not arrive whole.") from None

@@ -23,7 +23,7 @@ class LiveSettings:
 
     async def refresh(self) -> Settings:
         try:
-            if (loaded := load_settings()) is not self._loaded:
+            if not self._loaded.is_up_to_date and (loaded := load_settings()) is not self._loaded:
                 if self._loaded.limits_now() != loaded.limits:
                     raise UsageError("A settings file that held limits is gone or empty.")
                 self._check(loaded)

@@ -42,6 +42,8 @@ class _OpenRun:
     """The run as each tenant who has joined it sees it, by their labels."""
 
     def for_caller(self, labels: Mapping[str, str], tenant: Mapping[str, str]) -> LiveRun:
+        if labels == self.run.labels:
+            return self.run
         view = copy.copy(self.run)
         view.call_as(labels, tenant)
         if view.labels == self.run.labels:

@@ -24,6 +24,8 @@ from runcap.loops import Policy
 MIN_TOKEN_CHARS = 16
 SHUTDOWN_SECONDS = 8
 """Inside the ten that Docker allows before it kills."""
+_YOUNG_OBJECTS = 20_000
+"""Python's own number starts a collection every few requests, while most of their objects are in use."""
 _SWEEP_SECONDS = 10
 _OPEN_FILES_IF_UNLIMITED = 10_240
 """macOS reports no hard limit, and refuses more than this."""
@@ -101,6 +103,7 @@ async def _serve(server: Server, runs: NamedRuns, listener: socket.socket, ready
     try:
         await server.start(listener)
         gc.freeze()  # the modules are most of the heap, and need not be walked again
+        gc.set_threshold(_YOUNG_OBJECTS)
         ready()
         while not stop.is_set():
             with contextlib.suppress(TimeoutError):

@@ -57,7 +57,8 @@ class Upstream:
     def real_headers(self, given: Iterable[tuple[str, str]], path: str) -> CIMultiDict[str]:
         """A client's headers, with the credentials that this upstream is to get."""
         if self.own_key is None:
-            return CIMultiDict((name, self._real_header(name, value)) for name, value in given)
+            swapped = ((name, self._real_header(name, value)) for name, value in given)
+            return CIMultiDict(swapped if self.keys else given)
         headers = CIMultiDict(pair for pair in given if not _OF_AN_ACCOUNT.fullmatch(pair[0]))
         if self.own_key:
             # Google takes a bearer token for OAuth's, except where it speaks OpenAI's protocol.
@@ -69,6 +70,8 @@ class Upstream:
 
     def real_query(self, query: str) -> str:
         """Likewise for a query string, since Google also takes a key there."""
+        if not query:
+            return query
         if self.own_key is not None:
             return "&".join(part for part in query.split("&") if unquote(part.partition("=")[0]) != "key")
         return re.sub(r"(^|&)key=([^&]+)", lambda key: f"{key[1]}key={self.keys.get(key[2], key[2])}", query)
@@ -83,7 +86,7 @@ class Upstream:
         return any(spelling in text for spelling in _spellings(self.own_key or ""))
 
     def _real_header(self, name: str, value: str) -> str:
-        if not self.keys or name.lower() not in KEY_HEADERS:
+        if name.lower() not in KEY_HEADERS:
             return value
         scheme, space, key = value.rpartition(" ")
         return scheme + space + self.keys.get(key, key)

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from functools import lru_cache
 
 from runcap.loops._text import DIGIT, IDS_AND_TIMES, WORD, digest
 
@@ -50,10 +51,11 @@ def instruction_in(text: str) -> str:
     return text and _digest_of(text).hex()
 
 
+@lru_cache(maxsize=1)  # Each message is asked for twice in a row.
 def _digest_of(message: str) -> bytes:
-    text = message.casefold()
-    if len(text) <= SAMPLE_CHARS:
-        text = _COUNTER.sub("#", IDS_AND_TIMES.sub("#", text))
+    if len(message) > SAMPLE_CHARS:
+        return digest(message)
+    text = _COUNTER.sub("#", IDS_AND_TIMES.sub("#", message.casefold()))
     return digest(" ".join(text.split()))
 
 

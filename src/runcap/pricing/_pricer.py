@@ -83,9 +83,12 @@ _NO_SURPRISES = _Surprises()
 
 
 class Pricer:
+    """It remembers what it has looked up, so make one for each request."""
+
     def __init__(self, settings: Settings) -> None:
         self._prices = settings.prices
         self._gate = settings.gate
+        self._found: dict[tuple[str, Request | None], Listing | None] = {}
 
     def quote(self, request: Request) -> Quote:
         """Raises `Stopped` if the model has no price."""
@@ -178,6 +181,11 @@ class Pricer:
 
     def _find(self, model: str, request: Request | None = None) -> Listing | None:
         """Without "*". The request tells whose price list applies."""
+        if (model, request) not in self._found:
+            self._found[model, request] = self._look_up(model, request)
+        return self._found[model, request]
+
+    def _look_up(self, model: str, request: Request | None) -> Listing | None:
         if name := self._own_name(model):
             return self._own(model, name, request)
         listed = _listed(model, request)
@@ -284,6 +292,8 @@ class Pricer:
     def _learn(self, request: Request, reply: Reply, usage: Usage, *, routed: bool) -> None:
         """Raise later quotes by whatever made this reply dearer than its request showed."""
         asked, served = self._asked(request), self._served(request, reply)
+        if served is asked and not routed and usage.tier in (None, "auto") and usage.region in _NO_REGION:
+            return
         expected = _tariff(asked, request, self._tier(request), False).at(0)
         tier = usage.tier if usage.tier != "auto" else None
         dearer_tier = tier and _tariff(asked, request, tier, False).at(0).output > expected.output

@@ -66,7 +66,10 @@ class Tariff(NamedTuple):
     """Ascending: the rates that apply above each number of input tokens."""
 
     def at(self, input_tokens: int) -> Rates:
-        return next(rates for above, rates in reversed(self.bands) if input_tokens > above)
+        for above, rates in reversed(self.bands):
+            if input_tokens > above:
+                return rates
+        return self.bands[0][1]
 
 
 @lru_cache(maxsize=1024)

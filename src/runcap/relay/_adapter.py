@@ -70,6 +70,10 @@ class HttpAdapter(Protocol[Response_co]):
     def can_sign(self) -> bool:
         """Whether a request that came signed can be signed again. If not, its body is never changed."""
 
+    @property
+    def cancelled_read_closes(self) -> bool:
+        """Whether the library may close the connection when a `read` is cancelled."""
+
     async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> Response_co:
         """Send the request with this body, which is final, so a signature is made here and no earlier.
 

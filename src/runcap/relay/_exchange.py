@@ -122,9 +122,10 @@ class Exchange(Generic[Response]):
 
     async def _read(self) -> bytes:
         self._waiting_since = time.monotonic()
-        if not (self._loop and (self._reading or self.attempt.is_worth_reading_on)):
+        is_fragile = self._loop and self._adapter.cancelled_read_closes
+        if not (is_fragile and (self._reading or self.attempt.is_worth_reading_on)):
             return await self.response.read()
-        # A library closes the connection of a read that is cancelled, so this one has a task of its own.
+        # The stream must outlast its reader's cancellation, so this read has a task of its own.
         reading = self._reading = self._reading or asyncio.ensure_future(self.response.read())
         chunk = await asyncio.shield(reading)
         self._reading = None

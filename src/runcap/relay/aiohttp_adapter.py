@@ -51,6 +51,7 @@ class AiohttpAdapter:
 
     io = ASYNC
     can_sign = False
+    cancelled_read_closes = False
     failure_of = staticmethod(failure_of)
 
     def __init__(

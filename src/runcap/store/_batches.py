@@ -89,16 +89,16 @@ class Batches:
                 # A finalizer has interrupted a transaction, for whose end it would wait in vain.
                 raise unusable(self._database.name, "this thread is in the middle of using it", "Try again.")
             if not io.is_async and self._is_idle:
-                self._in_turn(lambda: self._serve([operation]))
+                self._in_turn(partial(self._serve, [operation]))
             else:
                 operation.wakeup = io.wakeup()
                 self._gather(operation) if io.is_async else self._hand_to_thread([operation])
-                await self._wait_for(operation)
+                await self._wait_for(io, operation)
         except asyncio.CancelledError:
             operation.waiting.hurry()
             while not operation.is_done:
                 with contextlib.suppress(asyncio.CancelledError):
-                    await self._wait_for(operation)
+                    await self._wait_for(io, operation)
             raise
         except BaseException:
             operation.withdraw()
@@ -116,10 +116,12 @@ class Batches:
     def _is_idle(self) -> bool:
         return not (self._queue or self._turn.locked())
 
-    async def _wait_for(self, operation: Operation[Any]) -> None:
+    async def _wait_for(self, io: IO, operation: Operation[Any]) -> None:
         assert operation.wakeup
         while not operation.is_done:
-            await operation.wakeup.wait(_LOOK_SECONDS)
+            # A thread may be told to hurry at any time. A task learns of that by being cancelled.
+            is_unhurried_task = io.is_async and operation.waiting.give_up_at == math.inf
+            await operation.wakeup.wait(math.inf if is_unhurried_task else _LOOK_SECONDS)
             if (
                 not operation.is_done
                 and time.monotonic() >= operation.waiting.give_up_at
@@ -187,7 +189,7 @@ class Batches:
         began = time.monotonic()
         waiting = batch[0].waiting if len(batch) == 1 else Waiting(max(one.waiting.since for one in batch))
         try:
-            with_waiting(waiting, lambda: self._transact(batch))()
+            with_waiting(waiting, partial(self._transact, batch))()
         except Exception as error:
             for operation in batch:
                 if len(batch) == 1:
@@ -198,14 +200,16 @@ class Batches:
                     self._serve([operation])
 
     def _transact(self, batch: Sequence[Operation[Any]]) -> None:
-        @retried
-        def attempt() -> list[tuple[Any, Stopped | None]]:
-            with self._database.transaction() as tx:
-                books = Books(tx, [operation.footprint for operation in batch])
-                outcomes = [operation.apply(books) for operation in batch]
-                books.write()
-                return outcomes
-
-        for operation, outcome in zip(batch, counting(self._database, attempt), strict=True):
+        outcomes = counting(self._database, partial(_attempt, self._database, batch))
+        for operation, outcome in zip(batch, outcomes, strict=True):
             if not operation.is_done:
                 operation.end(*outcome)
+
+
+@retried
+def _attempt(database: Database, batch: Sequence[Operation[Any]]) -> list[tuple[Any, Stopped | None]]:
+    with database.transaction() as tx:
+        books = Books(tx, [operation.footprint for operation in batch])
+        outcomes = [operation.apply(books) for operation in batch]
+        books.write()
+        return outcomes

@@ -57,9 +57,8 @@ class Books:
         ids = [id for footprint in footprints for id in footprint.calls]
         sql = f"{SELECT_CALLS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE"
         calls = tx.soon(sql, ids) if ids else ()
-        stored = _accounts.stored_limits(
-            tx, {Account(*pair) for one in deciding for pair in one.labels.items()}
-        )
+        accounts = {Account(*pair) for one in deciding for pair in one.labels.items()}
+        stored = _accounts.stored_limits(tx, accounts)
         since = (Clock.injected or time.time)() - _USUAL_CALL_SECONDS
         self._periods = _usage.counted_periods(tx, since)
         self._stored_calls = {row[0]: CallRow._make(row) for row in calls}

@@ -37,6 +37,10 @@ HeaderChanges = dict[str, str | None]
 
 _SETTINGS_SECONDS = 1.0
 _SMALL_BODY_BYTES = 4096
+_MOST_BEGINNINGS = 4096
+
+_known_beginnings: set[int] = set()
+"""A hash of the address and the first bytes of each large request that was found to be for a model."""
 
 _sending = ContextVar[Sequence[bool]]("runcap_sending", default=(False,))
 """Holds True while an admitted request is sent, so that a library beneath that one lets it pass.
@@ -85,17 +89,17 @@ def port_of(url: Any) -> int:
 class Caught(Generic[Response]):
     """One request of the application's, as the relay's `HttpAdapter`. Each library has a subclass."""
 
+    cancelled_read_closes = True
     pool: object = None
     """What holds its connection, if to close that would cut a stream."""
 
     def __init__(self, io: IO, method: str, url: str, headers: Mapping[str, str]) -> None:
-        """`headers` must find names in lower case."""
         self.io = io
         self.method = method
         self.url = urlsplit(url)
         self.port = port_of(self.url)
-        self.headers = headers
-        self._signer = signer_of(headers)
+        self.headers = {name.lower(): value for name, value in headers.items()}
+        self._signer = signer_of(self.headers)
         self.can_sign = self._signer is not None
         self.has_written = False
         self.added_headers: Mapping[str, str] = {}
@@ -118,7 +122,7 @@ class Caught(Generic[Response]):
 
     async def send(self, body: bytes, seconds: float | None, detour: Detour | None = None) -> Response:
         self.has_written = False
-        url, headers = self.url, {name.lower(): self.headers[name] for name in self.headers}
+        url, headers = self.url, dict(self.headers)
         headers.pop("transfer-encoding", None)
         headers["content-length"] = str(len(body))
         if detour:
@@ -128,7 +132,7 @@ class Caught(Generic[Response]):
             headers |= self.added_headers
         if self._signer:
             headers |= self._signer.headers(self.method, url.geturl(), headers, body)
-        changes: HeaderChanges = {name.lower(): None for name in self.headers if name.lower() not in headers}
+        changes: HeaderChanges = dict.fromkeys(self.headers.keys() - headers.keys())
         changes |= {name: value for name, value in headers.items() if self.headers.get(name) != value}
         seconds = None if seconds is None else max(seconds, 0.001)
         outgoing, is_sending = Outgoing(url.geturl(), changes, body, seconds, detour is not None), [True]
@@ -252,7 +256,16 @@ async def _is_for_model(request: Caught[Response]) -> bool:
     where = request.method, request.url.hostname or "", request.port, request.url.path
     # An upload is read into memory only if it could be a model's request.
     is_readable = not request.is_upload or "json" in request.headers.get("content-type", "json")
-    return is_for_model(*where, await request.body() if is_readable else b"", host_settings())
+    body = await request.body() if is_readable else b""
+    # Each step of a conversation begins as the last did, and to parse a long one again would take long.
+    beginning = hash((*where, body[:_SMALL_BODY_BYTES])) if len(body) > _SMALL_BODY_BYTES else None
+    if beginning in _known_beginnings:
+        return True
+    if (found := is_for_model(*where, body, host_settings())) and beginning:
+        if len(_known_beginnings) >= _MOST_BEGINNINGS:
+            _known_beginnings.clear()
+        _known_beginnings.add(beginning)
+    return found
 
 
 async def _relay(

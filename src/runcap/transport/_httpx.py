@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import cache, partial
 from types import ModuleType
 from typing import Any, Self
@@ -38,14 +38,14 @@ class _Response:
         self.inner = response
         self.status = response.status_code
         self.headers = response.headers
+        self._is_async = is_async
         self._chunks = response.aiter_bytes() if is_async else response.iter_bytes()
 
     async def read(self) -> bytes:
-        chunks = self._chunks
-        return await anext(chunks, b"") if isinstance(chunks, AsyncIterator) else next(chunks, b"")
+        return await anext(self._chunks, b"") if self._is_async else next(self._chunks, b"")
 
     async def close(self) -> None:
-        await self.inner.aclose() if isinstance(self._chunks, AsyncIterator) else self.inner.close()
+        await self.inner.aclose() if self._is_async else self.inner.close()
 
     def hang_up(self) -> None:
         # Other requests may share an HTTP/2 connection.

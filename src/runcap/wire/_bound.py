@@ -69,10 +69,14 @@ class Bound:
     output_ids: frozenset[str] = field(default_factory=frozenset)
     changed_model: bool = False
     """Part of the history was estimated for another model, to which an image may be far fewer tokens."""
+    _sum: tuple[InputEstimate, InputEstimate] | None = None
+    """A history, and its sum with the setup's estimate."""
 
     @property
     def estimate(self) -> InputEstimate:
-        return self.history + self.setup.estimate
+        if self._sum is None or self._sum[0] is not self.history:
+            self._sum = self.history, self.history + self.setup.estimate
+        return self._sum[1]
 
     @property
     def tokens_with_margin(self) -> int:
@@ -130,6 +134,7 @@ def bound(earlier: Bound | None, new: InputEstimate, setup: Setup, fields: Json)
     expected = int(by_size * _USUAL_TOKENS_PER_BYTE)
     by_size += OVERHEAD_TOKENS if setup.protocol.history_field else 0
     result = Bound(setup, history, by_size, by_size, whole.doubt, expected, changed_model=changed_model)
+    result._sum = history, whole
     if earlier is None:
         return result
     result.last_output_tokens = earlier.last_output_tokens

@@ -9,6 +9,7 @@ A long history that slides, losing its oldest items as it grows, is recognised b
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Literal
 
 from runcap.wire._body import TOO_DEEP, Body, find_opening, fingerprint, parse_whole, split, split_slid
@@ -182,8 +183,8 @@ class Conversations:
             ):
                 return body, known
         # What was unbounded may have been dropped, and only a whole parse would tell.
-        long = [one for one in bodies if one.root == root and len(one.history) >= _MIN_SLIDING_BYTES]
-        for known in long[:_MAX_SLIDING_TRIES]:
+        long = (one for one in bodies if one.root == root and len(one.history) >= _MIN_SLIDING_BYTES)
+        for known in islice(long, _MAX_SLIDING_TRIES if len(raw) >= _MIN_SLIDING_BYTES // 2 else 0):
             seen = known.memory.bound.history
             body = None if seen.unbounded or seen.doubt else split_slid(raw, opening, known.history)
             if body and not protocol.stored_history(body.fields)[0]:

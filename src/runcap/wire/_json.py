@@ -39,7 +39,8 @@ def as_count(value: object) -> int | None:
 
 def count_at(value: object, *path: str) -> int:
     for key in path:
-        value = as_dict(value).get(key)
+        if not isinstance(value, dict) or (value := value.get(key)) is None:
+            return 0
     return as_count(value) or 0
 
 
@@ -67,7 +68,8 @@ def dump(value: object) -> bytes:
 
 def parse_object(data: bytes | bytearray) -> Json | None:
     try:
-        value = _decoder.decode(data.decode(errors="replace").removeprefix("\ufeff"))
+        text = data.decode(errors="replace").strip("\ufeff \t\r\n")
+        value, end = _decoder.raw_decode(text)
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    return value if end == len(text) and isinstance(value, dict) else None

@@ -107,22 +107,22 @@ class Meter:
     def _read_frame(self, frame: Frame) -> bool:
         """Whether the caller should see this frame."""
         name, data, _ = frame
-        if not data or self._stream is None:
-            return True
-        if data.rstrip() == END_MARK:
-            self._stream.close()
-            self.done |= self._stream.ended
+        if not data or (stream := self._stream) is None:
             return True
         event = parse_object(data)
+        if event is None and data.rstrip() == END_MARK:
+            stream.close()
+            self.done |= stream.ended
+            return True
         if name == b"error" and not (event and (event.get("error") or event.get("type") == "error")):
             event = {"error": event or data.decode(errors="replace")}
         if event is None:
             return True
         error = provider_error(self.status, event)
-        self._stream.add(event)
-        self._error = self._error or error
-        self.done |= self._stream.ended or error is not None
-        return error is not None or not self._stream.hides(event)
+        stream.add(event)
+        if error or stream.ended:
+            self._error, self.done = self._error or error, True
+        return error is not None or not stream.hides(event)
 
     def _read_stream(self) -> Reply:
         stream = self._stream

@@ -40,15 +40,23 @@ class Deltas:
 
     def __init__(self) -> None:
         self._parts: list[str] = []
-        self.total_bytes = 0
+        self._taken_bytes = 0
+        self.add = self._parts.append
 
-    def add(self, text: str) -> None:
-        self._parts.append(text)
-        self.total_bytes += len(text.encode(errors="replace"))
+    @property
+    def total_bytes(self) -> int:
+        """Of all that has streamed, taken or not."""
+        return self._taken_bytes + len("".join(self._parts).encode(errors="replace"))
 
     def take(self) -> str:
-        parts, self._parts = self._parts, []
-        return "".join(parts)
+        text = "".join(self._parts)
+        self._parts.clear()
+        self.count(text)
+        return text
+
+    def count(self, text: str) -> None:
+        """Add to `total_bytes` alone."""
+        self._taken_bytes += len(text.encode(errors="replace"))
 
 
 class Stream(ABC):

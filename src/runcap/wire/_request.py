@@ -77,6 +77,12 @@ class Request:
     cache: Literal["short", "long"] | None = None
     """The longest cache lifetime that it asks for."""
 
+    protocol: Protocol = field(init=False)
+    caps: dict[str, int | None] = field(init=False)
+    """The cap in each field that the caller used. None stands for no limit."""
+    output_cap: int | None = field(init=False)
+    """As asked. Of two, the larger, since hosts differ on which they obey."""
+
     search_limit: int | None = None
     """The gate may set this, from 1 up to `max_searches`, and then quote again."""
 
@@ -106,9 +112,15 @@ class Request:
     lowest_cap: int = 1
     """The lowest cap that the provider accepts beside the request's other fields."""
 
-    @property
-    def protocol(self) -> Protocol:
-        return self.endpoint.protocol
+    def __post_init__(self) -> None:
+        protocol = self.protocol = self.endpoint.protocol
+        self.caps = {
+            key: protocol.cap_in(value)
+            for key in protocol.cap_fields
+            if (value := value_at(self.parsed.fields, key)) is not None
+        }
+        caps = self.caps.values()
+        self.output_cap = None if not caps or None in caps else max(cap or 0 for cap in caps)
 
     @property
     def stops_when_closed(self) -> bool:
@@ -135,18 +147,6 @@ class Request:
         """The searches that it allows, if `search_limit` can lower them, and else 0."""
         allowed = self.bound.estimate.searches
         return allowed if allowed and self.protocol.limit_searches(self, allowed) else 0
-
-    @property
-    def caps(self) -> dict[str, int | None]:
-        """The cap in each field that the caller used. None stands for no limit."""
-        values = {key: value_at(self.parsed.fields, key) for key in self.protocol.cap_fields}
-        return {key: self.protocol.cap_in(value) for key, value in values.items() if value is not None}
-
-    @property
-    def output_cap(self) -> int | None:
-        """As asked. Of two, the larger, since hosts differ on which they obey."""
-        caps = self.caps.values()
-        return None if not caps or None in caps else max(cap or 0 for cap in caps)
 
     @property
     def min_output_cap(self) -> int:

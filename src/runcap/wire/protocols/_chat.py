@@ -303,7 +303,7 @@ class _Stream(Stream):
                 if shown and (depth == 0 or key == "arguments"):
                     self.output.add(value)
                 elif not shown:
-                    self.output.total_bytes += len(value.encode(errors="replace"))
+                    self.output.count(value)
             elif isinstance(value, dict) and depth < 4:
                 target[key] = as_dict(old)
                 self._grow(target[key], value, shown=shown, depth=depth + 1)
