@@ -113,7 +113,8 @@ def test_a_full_window_is_told_from_a_full_output_cap_by_the_counts(provider, ap
     provider.script = in_window(8, tokens=4096, full=cut)
     result = agent_on(api, tools=[reader(2500)], budget=Budget(usd=usd)).run("Go")
     assert (result.status, result.text, result.usd) == ("completed", "Done.", provider.bill)
-    assert open_store().journal.entries(result.id, "shorten")
+    discarded = open_store().journal.entries(result.id, "discard")
+    assert {entry.body["why"] for entry in discarded} == {"The context window was full."}
 
 
 @each_api

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import threading
 from contextlib import nullcontext
 from decimal import Decimal
@@ -21,10 +20,16 @@ RUN_BY_KEY = """
     result = queued.agent.run("read send", key="job")
     print(result.status, result.reason)
 """
-REPLICA = """
-    import os
-    import openai, runcap
+REPLICAS = """
+    import os, time
+    import genai_prices.data, openai.resources, runcap
 
+    if os.environ["RUNCAP_STORE"].startswith("postgres"):
+        from runcap.store import _postgres
+        _postgres.OUTAGE_SECONDS = 1
+
+    # Four processes, which load the SDK only once and share nothing of runcap's.
+    os.fork(), os.fork()
     client = runcap.guard(openai.OpenAI(max_retries=0))
 
     def call():
@@ -33,16 +38,19 @@ REPLICA = """
         except runcap.Stopped as stop:
             return stop.reason
 
-    print("ready", flush=True)
-    input()
+    def say(words, then_wait_for="."):
+        os.write(1, f"{words}\\n".encode())
+        while not os.path.exists(then_wait_for):
+            time.sleep(0.02)
+
+    say("ready", then_wait_for="spend")
     with runcap.cap():
         while not (reason := call()):
             pass
     os.environ["RUNCAP_CONFIG"] = "no-limits.toml"
     with runcap.cap():
-        print(reason, flush=True)
-        input()
-        print(call(), flush=True)
+        say(reason, then_wait_for="again")
+        say(call())
 """
 
 
@@ -101,16 +109,15 @@ def test_replicas(each_store, request, provider, configure):
     configure('[[limits]]\nper = "day"\nusd = 2')
     Path("no-limits.toml").touch()
     provider.script = Reply("Done.", output_tokens=5000, delay=0.02)
-    replicas = [python(REPLICA, stdin=subprocess.PIPE) for _ in range(4)]
+    replicas = python(REPLICAS, start_new_session=True)
 
-    def hear_after_a_word():
-        for replica in replicas:
-            print(file=replica.stdin, flush=True)
-        return [replica.stdout.readline().strip() for replica in replicas]
+    def hear_after(word):
+        Path(word).touch()
+        return [replicas.stdout.readline().strip() for _ in range(4)]
 
     try:
-        assert [replica.stdout.readline() for replica in replicas] == ["ready\n"] * 4
-        assert hear_after_a_word() == ["usd"] * 4
+        assert [replicas.stdout.readline() for _ in range(4)] == ["ready\n"] * 4
+        assert hear_after("spend") == ["usd"] * 4
         bill = provider.bill
         assert Decimal("1.9") < bill <= 2
         if each_store == "sqlite":
@@ -118,9 +125,8 @@ def test_replicas(each_store, request, provider, configure):
         with (
             nullcontext() if each_store == "sqlite" else request.getfixturevalue("postgres_server").stopped()
         ):
-            assert hear_after_a_word() == ["store"] * 4
+            assert hear_after("again") == ["store"] * 4
         assert provider.bill == bill
     finally:
-        for replica in replicas:
-            replica.kill()
-            replica.communicate()
+        os.killpg(replicas.pid, signal.SIGKILL)
+        replicas.communicate()

@@ -368,7 +368,13 @@ def test_a_living_worker_takes_over_from_a_killed_one(each_store, queue, provide
     assert (len(queue.notes("sent")), queue.notes("read"), len(provider.requests)) == (1, ["1"], 4)
 
 
-def test_a_worker_outlasts_a_restart_of_its_database(on_postgres, postgres_server, queue):
+@pytest.fixture
+def short_outages(on_postgres, monkeypatch):
+    """The store waits only a moment for its server, so that the worker's own waiting is what is tested."""
+    monkeypatch.setattr("runcap.store._postgres.OUTAGE_SECONDS", 0.5)
+
+
+def test_a_worker_outlasts_a_restart_of_its_database(short_outages, postgres_server, queue):
     submit("queued:agent", "send read", key="before")
     with queue.worker():
         wait_until(lambda: queue.notes("sent"))
@@ -409,7 +415,7 @@ def test_a_database_user_needs_only_to_own_the_two_schemas(on_postgres, queue, m
     assert queue.states() == {"a": "done"}
 
 
-def test_a_starting_worker_waits_a_while_for_its_database(on_postgres, postgres_server, queue, monkeypatch):
+def test_a_starting_worker_waits_a_while_for_its_database(short_outages, postgres_server, queue, monkeypatch):
     submit("queued:twin", "Go", key="a")
     with ThreadPoolExecutor() as pool:
         with postgres_server.stopped():

@@ -276,11 +276,10 @@ def test_a_bad_argument_is_refused_with_the_fix(server, options, fix):
         mcp_tools(server, **options)
 
 
-def test_an_agent_uses_a_servers_tools_under_its_guards(provider):
+def test_an_agent_uses_a_servers_tools_under_its_guards(provider, tools):
     again = ToolCall("add", {"a": 1, "b": 2})
     provider.script = [ToolCall("fail", {"how": "crash"}), ToolCall("words", {"count": 0}), again]
-    with mcp_tools(STDIO) as toolset:
-        result = agent_on(tools=[toolset]).run("Go")
+    result = agent_on(tools=tools.values()).run("Go")
 
     assert (result.status, result.reason) == ("completed_partial", "loop")
     assert result.tool_counts == {"fail": 1, "words": 1, "add": 2}

@@ -17,6 +17,7 @@ from runcap.agent._provider import ModelClient
 from runcap.agent._recorder import Recorder
 from runcap.agent._result import Event
 from runcap.agent._spec import Spec
+from runcap.agent._window import WINDOW_WAS_FULL
 from runcap.gate import CLOSABLE, AgentCall, AttemptResult, CountedRequest
 from runcap.runs import ending_for
 from runcap.wire import Ending, Reply
@@ -104,7 +105,8 @@ class Caller:
 
             failed = _retry.failure_of(attempt)
             if attempt.status and attempt.status < 300:
-                why = str(problem or failed.why)
+                # A full window's own message is for the end of the run, when shortening has failed.
+                why = WINDOW_WAS_FULL if isinstance(problem, WindowFull) else str(problem or failed.why)
                 await recorder.note("discard", step=self._state.step + 1, why=why, text=reply.text)
                 yield recorder.event("discard", text=why)
             yield recorder.event("spend")

@@ -9,6 +9,8 @@ from runcap.agent._checkpoint import Checkpoint, Json
 from runcap.agent._closing import SHORTEST_EXTRACTS_CHARS
 from runcap.agent.history import shorten, size_of, tool_turns_size
 
+WINDOW_WAS_FULL = "The context window was full."
+
 _NEARLY_FULL = 0.85
 _LEAST_GAIN = 0.1
 """Before the window is full, shortening must free this share of it to be worth the loss."""
@@ -41,8 +43,7 @@ def when_full(state: Checkpoint, max_chars: int) -> Json | None:
     if not entry:
         return None
     windows = filter(None, [state.window, _next_tokens(state, max_chars)])
-    why = "The context window was full."
-    return entry | {"step": state.step + 1, "why": why, "window": min(windows, default=None)}
+    return entry | {"step": state.step + 1, "why": WINDOW_WAS_FULL, "window": min(windows, default=None)}
 
 
 def _next_tokens(state: Checkpoint, max_chars: int) -> int:
