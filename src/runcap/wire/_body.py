@@ -23,6 +23,7 @@ _MAX_PINNED_ITEMS = 4
 """A client that drops its oldest items may keep a few before them, such as the task."""
 _ITEM_START = re.compile(r"[^\s,]")
 _decoder = json.JSONDecoder()
+_LONG_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +100,8 @@ def split(raw: bytes, opening: Opening, skip: int = 0) -> Body | None:
         if skip:
             # The zero stands for the items that are skipped; the space ends it.
             text = "0 " + text
-        items, end = _decoder.raw_decode("[" + text)
+        decoder = json.JSONDecoder(object_hook=_let_others_run) if len(text) > _LONG_BYTES else _decoder
+        items, end = decoder.raw_decode("[" + text)
         tail = text[end - 1 :].encode()
         after = json.loads(b'{"":0' + tail)
     except ValueError:
@@ -147,7 +149,7 @@ def _dropped(kept: memoryview, earlier: memoryview, text: str) -> list[Any] | No
 def parse_whole(raw: bytes, key: str, as_items: Callable[[object], list[Any]]) -> Body:
     """For a body that `split` cannot take. `key` names its history, if it has one."""
     try:
-        fields = json.loads(raw)
+        fields = json.loads(raw, object_hook=_let_others_run if len(raw) > _LONG_BYTES else None)
     except ValueError as error:
         raise Unreadable(f"the request body is not JSON ({error})") from None
     if not isinstance(fields, dict):
@@ -156,6 +158,11 @@ def parse_whole(raw: bytes, key: str, as_items: Callable[[object], list[Any]]) -
     if history is None or isinstance(history, list):
         return Body(raw, fields, history or [])
     return Body(raw, fields, as_items(history))
+
+
+def _let_others_run(value: Json) -> Json:
+    """The decoder is C code, and Python switches to another thread only while it runs Python code."""
+    return value
 
 
 def fingerprint(value: Any, marker: str, depth: int = 0) -> int:

@@ -8,6 +8,7 @@ Json: TypeAlias = dict[str, Any]
 MAX_TOKENS = 10**10
 """No real count comes near this, and it keeps costs inside the ledger's integers."""
 
+_ITEMS_AT_ONCE = 2_000
 _decoder = json.JSONDecoder()
 _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
@@ -64,6 +65,12 @@ def dump_text(value: object) -> str:
 def dump(value: object) -> bytes:
     # Half a surrogate pair is legal in JSON but not in UTF-8; this writes it back as its JSON escape.
     return _encoder.encode(value).encode(errors="backslashreplace")
+
+
+def list_bytes(items: list[Any]) -> int:
+    """The size of its `dump`, taken in parts, since no other thread runs while the encoder does."""
+    starts = range(0, len(items), _ITEMS_AT_ONCE)
+    return max(2, 1 + sum(len(dump(items[start : start + _ITEMS_AT_ONCE])) - 1 for start in starts))
 
 
 def parse_object(data: bytes | bytearray) -> Json | None:

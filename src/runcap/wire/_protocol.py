@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from runcap._money import MAX_USD
 from runcap.wire._estimate import InputEstimate, SafeFields
 from runcap.wire._framing import EventStream, Framing
-from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, dump
+from runcap.wire._json import Json, as_count, as_dict, as_dicts, as_text, dump, list_bytes
 from runcap.wire._models import Model, searches_by_itself
 from runcap.wire._steps import HistoryEvent, Pending, follow
 from runcap.wire._values import BodyForm, CountCall, Ending, Reply, ToolCall, ToolStep, Turn
@@ -155,7 +155,7 @@ class Protocol(ABC):
         """Add what the other fields cost beyond their bytes."""
 
     def estimate_items(self, items: list[Any], model: Model) -> InputEstimate:
-        estimate = InputEstimate(len(dump(items)) if items else 0)
+        estimate = InputEstimate(list_bytes(items) if items else 0)
         self._add_unknown_field(estimate, {self.history_field: items}, model)
         self.add_items(estimate, items, model)
         return estimate
