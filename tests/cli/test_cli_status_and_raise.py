@@ -31,23 +31,23 @@ def test_a_raise_lifts_the_stop_of_an_open_cap_and_of_the_runs_inside_it(each_st
         )
 
 
-def test_a_raise_stands_until_the_program_names_another_limit(provider):
+def test_a_raise_stands_until_the_program_names_another_limit(provider, command):
     with runcap.cap(usd=0, key="k"), pytest.raises(runcap.Stopped):
         ask()
-    assert "start it again with the key 'k'" in cli("raise", "k", "--usd", 1).stdout
+    assert "start it again with the key 'k'" in command("raise", "k", "--usd", 1).out
     with runcap.cap(usd=0, key="k"):
         ask()
     with runcap.cap(usd=Decimal("0.000001"), key="k"), pytest.raises(runcap.Stopped):
         ask()
 
 
-def test_a_raise_of_another_limit_lifts_no_stop_and_a_lower_total_is_refused(provider):
+def test_a_raise_of_another_limit_lifts_no_stop_and_a_lower_total_is_refused(provider, command):
     with runcap.cap(usd=0, steps=5) as run:
         with pytest.raises(runcap.Stopped):
             ask()
-        assert "still stopped" in cli("raise", run.id, "--steps", 9).stdout
-        lower = cli("raise", run.id, "--steps", 2, "--usd", 1)
-        assert (lower.returncode, "new total" in lower.stderr) == (2, True)
+        assert "still stopped" in command("raise", run.id, "--steps", 9).out
+        lower = command("raise", run.id, "--steps", 2, "--usd", 1)
+        assert (lower.code, "new total" in lower.err) == (2, True)
         assert run.stopped.reason == "usd"
 
 
@@ -57,7 +57,7 @@ def test_a_raise_moves_the_deadline_of_a_live_run(provider):
         ask()
 
 
-def test_a_stopped_agent_resumes_with_its_raised_limit(provider):
+def test_a_stopped_agent_resumes_with_its_raised_limit(provider, command):
     @runcap.tool
     def read(page: int):
         """Read a page."""
@@ -66,7 +66,7 @@ def test_a_stopped_agent_resumes_with_its_raised_limit(provider):
     provider.script = endless()
     agent = agent_on(tools=[read], budget=runcap.Budget(steps=2))
     first = agent.run("Go")
-    assert f"runcap resume {first.id}" in cli("raise", first.id, "--steps", 5).stdout
+    assert f"runcap resume {first.id}" in command("raise", first.id, "--steps", 5).out
     assert agent.resume(first.id).steps == 5
 
 
@@ -77,33 +77,33 @@ def test_a_capped_program_cannot_raise_its_own_limit():
     assert re.fullmatch(r"code 2\nRun \w+: \$0.00 of \$1.00 \(0%\), \$1.00 left, .* of 8h. .*\n", done.stdout)
 
 
-def test_status_is_quick_because_it_loads_neither_the_store_nor_the_settings(on_sqlite):
-    with runcap.cap(usd=1, key="k"):
-        command = [sys.executable, "-X", "importtime", "-m", "runcap", "status", "k"]
+@pytest.mark.parametrize("name", [["k"], []], ids=["by key", "the only live run"])
+def test_status_is_quick_because_it_loads_neither_the_store_nor_the_settings(on_sqlite, name):
+    with runcap.cap(usd=1, key="k") as run:
+        command = [sys.executable, "-X", "importtime", "-m", "runcap", "status", *name]
         done = subprocess.run(command, capture_output=True, text=True)
-        assert done.stdout == cli("status").stdout
-    assert "running" in done.stdout
+    assert done.stdout == f"Run {run.id}: $0.00 of $1.00 (0%), $1.00 left, 0 steps. It is running.\n"
     assert not re.search(r"\| +(pydantic|asyncio|runcap\.store|rich\.console)$", done.stderr, re.M)
 
 
-def test_status_tells_of_a_crash_and_asks_for_a_name_where_it_needs_one():
+def test_status_tells_of_a_crash_and_asks_for_a_name_where_it_needs_one(command):
     python("import os, runcap\nwith runcap.cap(usd=1, key='k'): os._exit(0)").wait()
-    assert "stopped (crashed)" in cli("status", "k").stdout
-    assert [cli("status", *name).returncode for name in ((), ("unknown",))] == [2, 2]
+    assert "stopped (crashed)" in command("status", "k").out
+    assert [command("status", *name).code for name in ((), ("unknown",))] == [2, 2]
 
 
-def test_a_time_in_an_unknown_unit_is_refused():
-    done = cli("exec", "--seconds", "8 hours", "--", "true")
-    assert (done.returncode, "30m or 8h" in done.stderr) == (2, True)
+def test_a_time_in_an_unknown_unit_is_refused(command):
+    done = command("exec", "--seconds", "8 hours", "--", "true")
+    assert (done.code, "30m or 8h" in done.err) == (2, True)
     assert list(open_store().runs.latest()) == []
 
 
-def test_init_writes_settings_that_load_with_every_example_and_overwrites_nothing():
-    assert cli("init").returncode == 0
+def test_init_writes_settings_that_load_with_every_example_and_overwrites_nothing(command):
+    assert command("init").code == 0
     path = Path("runcap.toml")
     path.write_text(edited := re.sub(r"^# (?=\[|\w+ = )", "", path.read_text(), flags=re.M))
-    assert "$50.00" in cli("limits").stdout
-    assert (cli("init").returncode, path.read_text()) == (2, edited)
+    assert "$50.00" in command("limits").out
+    assert (command("init").code, path.read_text()) == (2, edited)
 
 
 def test_the_shell_completes_commands_and_flags():
@@ -111,8 +111,8 @@ def test_the_shell_completes_commands_and_flags():
     assert cli(env=os.environ | asked).stdout.split() == ["--usd"]
 
 
-@pytest.mark.parametrize("command", [(), ("exec",), ("dead",)])
-def test_help_shows_no_type_after_a_flag(command):
-    shown = cli(*command, "--help").stdout
+@pytest.mark.parametrize("name", [(), ("exec",), ("dead",), ("keys",)])
+def test_help_shows_no_type_after_a_flag(command, name):
+    shown = command(*name, "--help").out
     assert "--help" in shown
     assert "<bool>" not in shown

@@ -1,6 +1,7 @@
 """`runcap exec --wait`, and the searches and providers that `exec` relays."""
 
 import json
+import re
 from decimal import Decimal
 
 import pytest
@@ -63,23 +64,34 @@ def waiting(provider):
         process.communicate(timeout=30)
 
 
-def test_clients_outlast_their_own_timeouts_and_get_their_replies_after_a_raise(provider, waiting, ledger):
+def test_clients_outlast_their_own_timeouts_and_get_their_replies_after_a_raise(
+    provider, waiting, ledger, command
+):
     process = waiting(IMPATIENT_CLIENTS, "--usd", 0)
     assert process.stdout.readline() == "0\n"
-    [alert] = json_lines(cli("alerts", "--json").stdout)
+    [alert] = wait_until(lambda: json_lines(command("alerts", "--json").out))
     assert ("waiting" in alert["message"], "runcap raise" in alert["message"]) == (True, True)
-    assert ("runcap raise" in cli("status").stdout, provider.bill) == (True, 0)
-    cli("raise", "k", "--usd", 5)
+    assert ("runcap raise" in command("status").out, provider.bill) == (True, 0)
+    command("raise", "k", "--usd", 5)
     out, errors = process.communicate(timeout=60)
     assert (process.returncode, out.split()) == (0, ["Done."] * 7), errors
     assert (ledger.usd(), ledger.runs()[0].status) == (provider.bill, "completed")
 
 
-def test_a_call_waits_rather_than_go_with_a_low_output_cap(provider, waiting):
+def test_a_call_waits_rather_than_go_with_a_low_output_cap(provider, waiting, command):
     provider.script = [Fault.status(529), Reply("A long essay.", output_tokens=9000)]
     process = waiting("print(json.load(send())['status'])", "--usd", "0.05")
     assert provider.requests == []
-    cli("raise", "k", "--usd", 1)
+    command("raise", "k", "--usd", 1)
+    assert process.communicate(timeout=60)[0] == "completed\n"
+
+
+def test_the_overdraft_that_a_wait_advises_ends_it(provider, waiting, command):
+    process = waiting("print(json.load(send())['status'])", "--usd", "0.05")
+    command("raise", "k", "--overdraft", "0.01")  # It is too little, so the call waits again.
+    wait_until(lambda: len(json_lines(command("alerts", "--json").out)) == 2)
+    advice = re.search(r"\((--overdraft \S+)\)", process.stderr.readline())[1]
+    assert "an overdraft of $" in command("raise", "k", *advice.split()).out
     assert process.communicate(timeout=60)[0] == "completed\n"
 
 

@@ -54,7 +54,7 @@ def _is_inherited(stop: Stopped, ancestors: dict[str, RunRow]) -> bool:
 
 
 def _met(run: RunRow) -> str:
-    return "is waiting, paused" if run.is_paused else "was stopped"
+    return "is paused and waiting" if run.is_paused else "was stopped"
 
 
 def _own(owner: RunRow, run: RunRow, stop: Stopped) -> Alert:
@@ -68,9 +68,10 @@ def _own(owner: RunRow, run: RunRow, stop: Stopped) -> Alert:
         )
         return Alert(Kind.LOOP, (owner.id, owner.epoch), message, about)
     if stop.reason == Reason.NESTING:
-        cause = (*run.ancestors.split()[-1:], stop.reason, None)
+        cause: tuple[object, ...] = (*run.ancestors.split()[-1:], stop.reason, None)
     else:
-        cause = (owner.id, stop.reason, getattr(owner, LIMIT_COLUMNS.get(stop.reason, "epoch")))
+        size = getattr(owner, LIMIT_COLUMNS.get(stop.reason, "epoch"))
+        cause = (owner.id, stop.reason, (size, owner.overdraft_nanos) if owner.overdraft_nanos else size)
     return Alert(Kind.LIMIT, cause, f"Run {describe(run)} {_met(run)}. {stop.message}", about)
 
 
@@ -81,7 +82,8 @@ def _standing(allowances: list[Allowance], run: RunRow, stop: Stopped) -> Iterat
         yield Alert(
             Kind.LIMIT,
             (one.period, one.value, stop.reason, size),
-            f"Run {describe(run)} {_met(run)} by a standing limit. {stop.message}",
+            f"Run {describe(run)} {_met(run)} {'at' if run.is_paused else 'by'} a standing limit."
+            f" {stop.message}",
             details(stop.reason, stop.scope),
             (one.limit.per, one.limit.each),
         )

@@ -8,9 +8,9 @@ from runcap._errors import UsageError
 from runcap._money import dollars
 from runcap._status import Reason, Status
 from runcap._text import counted, printable
-from runcap.cli._options import Seconds, Steps, Tokens, Usd, limits_of
+from runcap.cli._options import Overdraft, Seconds, Steps, Tokens, Usd, limits_of
 from runcap.cli._store import current_store
-from runcap.store import LIMIT_COLUMNS
+from runcap.store import BUDGET_COLUMNS
 
 if TYPE_CHECKING:
     from runcap.store import RunRow
@@ -22,12 +22,13 @@ def raise_(
     steps: Steps = None,
     tokens: Tokens = None,
     seconds: Seconds = None,
+    overdraft: Overdraft = None,
 ) -> None:
     """Raise the limits of a live or stopped run. Each is its new total, and "none" lifts it."""
     from runcap.runs import limit_columns, refuse_inside_exec
 
     refuse_inside_exec("Raising a limit")
-    limits = limits_of(usd, steps, tokens, seconds)
+    limits = limits_of(usd, steps, tokens, seconds, overdraft)
     if not limits:
         raise UsageError("Name a new total, as in: runcap raise RUN --usd 10")
     store, columns = current_store(), limit_columns(limits)
@@ -35,7 +36,7 @@ def raise_(
     if before.status == Status.COMPLETED and (before.kind == "agent" or before.key is None):
         raise UsageError(f"Run {before.id} has completed, so it has no limit left to raise.")
     for name in limits:
-        old, new = getattr(before, LIMIT_COLUMNS[name]), columns[LIMIT_COLUMNS[name]]
+        old, new = getattr(before, BUDGET_COLUMNS[name]), columns[BUDGET_COLUMNS[name]]
         if new is not None and (old is None or new < old):
             raise UsageError(
                 f"--{name} is the run's new total, and run {before.id} has {_limit(before, name)} already."
@@ -47,9 +48,11 @@ def raise_(
 
 
 def _limit(run: "RunRow", name: str) -> str:
-    amount = getattr(run, LIMIT_COLUMNS[name])
+    amount = getattr(run, BUDGET_COLUMNS[name])
     if amount is None:
         return f"no limit on {name}"
+    if name == "overdraft":
+        return f"an overdraft of {dollars(amount)}"
     if name == Reason.SECONDS:
         return f"a limit of {amount:g} seconds"
     return f"a limit of {dollars(amount) if name == Reason.USD else counted(amount, name.removesuffix('s'))}"

@@ -27,6 +27,7 @@ Row = Mapping[str, Any]
 _RUN_AND_OWNER = (
     "SELECT runs.*, owners.pid, owners.expires FROM runs LEFT JOIN owners ON owners.id = runs.owner WHERE"
 )
+_LIVE = "owner IS NOT NULL AND parent IS NULL"
 
 
 def status(
@@ -37,7 +38,7 @@ def status(
 ) -> None:
     """Print one line: what a run has spent, what is left, and whether it waits."""
     name = run_id or _enclosing_run()
-    row = name and _read_directly(name)
+    row = _read_directly(name)
     run, now = (row, time.time()) if row else _read_from_store(name)
     print(printable(f"Run {run['id']}: {', '.join(_amounts(run, now))}. {_state(run)}"))
 
@@ -48,8 +49,8 @@ def _enclosing_run() -> str | None:
     return None
 
 
-def _read_directly(name: str) -> Row | None:
-    """The run, if a SQLite file of today's format has exactly one of this name, and its process is alive."""
+def _read_directly(name: str | None) -> Row | None:
+    """The run, if a SQLite file of today's format has exactly one that fits, and its process is alive."""
     path = Path(os.environ.get("RUNCAP_STORE") or platformdirs.user_data_path("runcap") / "runcap.db")
     uri = f"{path.absolute().as_uri()}?mode=rw"
     with (
@@ -57,9 +58,12 @@ def _read_directly(name: str) -> Row | None:
         contextlib.closing(sqlite3.connect(uri, uri=True)) as connection,
     ):
         connection.row_factory = sqlite3.Row
-        rows = connection.execute(f"{_RUN_AND_OWNER} runs.id = ?", (name,)).fetchall()
-        sql = f"{_RUN_AND_OWNER} key = ? OR substr(runs.id, 1, ?) = ? LIMIT 2"
-        [run] = map(dict, rows or connection.execute(sql, (name, max(len(name), 4), name)))
+        if name is None:
+            rows = connection.execute(f"{_RUN_AND_OWNER} {_LIVE} LIMIT 2").fetchall()
+        elif not (rows := connection.execute(f"{_RUN_AND_OWNER} runs.id = ?", (name,)).fetchall()):
+            sql = f"{_RUN_AND_OWNER} key = ? OR substr(runs.id, 1, ?) = ? LIMIT 2"
+            rows = connection.execute(sql, (name, max(len(name), 4), name)).fetchall()
+        [run] = map(dict, rows)
         if "pauses" in run and (run["owner"] is None or _is_alive(run)):
             return run
     return None
@@ -77,7 +81,7 @@ def _read_from_store(name: str | None) -> tuple[Row, float]:
 
     store = current_store()
     if name is None:
-        live = store.database.rows("SELECT id FROM runs WHERE owner IS NOT NULL AND parent IS NULL LIMIT 2")
+        live = store.database.rows(f"SELECT id FROM runs WHERE {_LIVE} LIMIT 2")
         if len(live) != 1:
             cause = "Several runs are" if live else "No run is"
             raise UsageError(f"{cause} live, so name one: runcap status RUN. `runcap runs` lists them.")

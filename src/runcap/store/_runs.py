@@ -339,7 +339,6 @@ def _join(tx: Transaction, run: RunRow, new: RunRow) -> RunRow:
     changes |= {"raised_from": json.dumps(kept) if kept else None, "pauses": new.pauses}
     column = LIMIT_COLUMNS.get(run.stop_reason or "")
     raised = _is_raised(run, changes, run)
-    raised |= run.stop_reason == Reason.USD and new.overdraft_nanos > run.overdraft_nanos
     # A person who starts `exec` again has a new task for it. If not, the gate soon finds the loop again.
     starts_afresh = run.stop_reason == Reason.LOOP and (watch or new.kind == "exec")
     if raised or starts_afresh or run.stop_scope != "run" or (watch and column):
@@ -350,6 +349,8 @@ def _join(tx: Transaction, run: RunRow, new: RunRow) -> RunRow:
 
 def _is_raised(owner: RunRow, limits: dict[str, Any], stopped: RunRow) -> bool:
     """Whether these new totals for `owner` are above the limit that stopped a run."""
+    if stopped.stop_reason == Reason.USD and limits.get("overdraft_nanos", 0) > owner.overdraft_nanos:
+        return True
     column = LIMIT_COLUMNS.get(stopped.stop_reason or "")
     return column in limits and (limits[column] is None or limits[column] > (getattr(owner, column) or 0))
 
