@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench examples frameworks oldest dev
+.PHONY: demo test lint bench examples frameworks agents oldest dev
 
 demo: $(VENV)/.installed
 	@$(BIN)/runcap demo
@@ -29,6 +29,10 @@ examples:
 # Each framework's endless loop under runcap.install, in environments of their own.
 frameworks: dev
 	$(BIN)/python benchmarks/frameworks.py $(ARGS)
+
+# The real coding agents under runcap exec and the gateway. It needs Node.js and npm.
+agents: dev
+	$(BIN)/python benchmarks/coding_agents.py $(ARGS)
 
 # The guard's tests on the oldest supported SDKs.
 oldest: dev

@@ -135,7 +135,7 @@ class Home:
         (self.path / ".codex/auth.json").unlink()
         recipe = re.search(r"```toml\n(# ~/.codex/config.toml\n.*?)```", TEAM_GUIDE.read_text(), re.S)[1]
         config = self.path / ".codex/config.toml"
-        config.write_text(config.read_text() + recipe.replace("https://llm.corp.example", url))
+        config.write_text(config.read_text() + re.sub(r"https?://[^/]+", url, recipe))
 
     def wait_for_pause(self, process: "subprocess.Popen[str]") -> bool:
         return wait_until(lambda: process.poll() is not None or "paused" in self.runcap("status"), pause=1)
