@@ -224,11 +224,16 @@ def test_hidden_keys_work_only_at_the_gateway_and_only_for_their_own_provider(pl
         for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
             headers = {"authorization": "Bearer " + os.environ[name], "user-agent": os.environ[name]}
             url = os.environ["OPENAI_BASE_URL"] + "/models"
-            urllib.request.urlopen(urllib.request.Request(url, None, headers))
+            try:
+                urllib.request.urlopen(urllib.request.Request(url, None, headers))
+            except urllib.error.HTTPError as error:
+                print(error.headers, error.read())
     """
+    plain_server.answer = (403, {"x-seen": keys["OPENAI_API_KEY"]}, {"seen": keys["OPENAI_API_KEY"]})
     inner = [*RUNCAP, "exec", "--", *program(code)]
     done = cli("exec", "--usd", 1, "--hide-keys", "--", *inner)
     assert "sk-real" not in done.stdout + done.stderr
+    assert '{"seen": "[key]"}' in done.stdout
     own, other = (headers for _, headers, _ in plain_server.seen)
     assert own["authorization"] == "Bearer sk-real-openai-key-123"
     assert "sk-real" not in own["user-agent"] + str(other)

@@ -109,7 +109,7 @@ class Relay:
             async with asyncio.timeout(LONGEST_CALL_SECONDS), await self._send(data) as response:
                 if (own := self._in_place_of(response)) is not None:
                     return own
-                if self._upstream.own_key:  # It is read whole, so that a key cannot hide between two pieces.
+                if self._masks(response.ok):  # It is read whole, so that no key can hide between two pieces.
                     return self._whole(response, await response.read())
                 stream = await self._begin(response)
                 while chunk := await response.content.readany():
@@ -250,7 +250,7 @@ class Relay:
     async def _write(self, data: bytes) -> None:
         if data and self._stream is not None and not self._is_unheard:
             with contextlib.suppress(ConnectionError):
-                await self._stream.write(self._upstream.without_key(data))
+                await self._stream.write(self._upstream.without_key(data) if self._masks(True) else data)
 
     def _hang_up(self) -> None:
         """A stream that broke must not reach the client as one that ended."""
@@ -258,17 +258,18 @@ class Relay:
             self._request.transport.close()
 
     def _whole(self, response: aiohttp.ClientResponse, body: bytes) -> web.Response:
-        headers = self._sent_back(response.headers)
-        return web.Response(status=response.status, headers=headers, body=self._upstream.without_key(body))
+        body = self._upstream.without_key(body) if self._masks(response.ok) else body
+        return web.Response(status=response.status, headers=self._sent_back(response.headers), body=body)
+
+    def _masks(self, is_ok: bool) -> bool:
+        """A hidden key is the user's own, and a model's answer may rightly copy it from one of her files."""
+        return bool(self._upstream.own_key or (self._upstream.keys and not is_ok))
 
     def _sent_back(self, headers: Mapping[str, str]) -> list[tuple[str, str]]:
-        kept = [(name, value) for name, value in headers.items() if name.lower() not in _NOT_SENT_BACK]
-        if self._upstream.own_key:
-            return [
-                (name, value)
-                for name, value in kept
-                if not self._upstream.quotes_key(value) and name.lower() != "set-cookie"
-            ]
+        dropped = _NOT_SENT_BACK | {"set-cookie"} if self._upstream.own_key else _NOT_SENT_BACK
+        kept = [(name, value) for name, value in headers.items() if name.lower() not in dropped]
+        for secret in self._upstream.secrets:
+            kept = [(name, value) for name, value in kept if secret not in value]
         return kept
 
     def _in_place_of(self, response: aiohttp.ClientResponse) -> web.Response | None:

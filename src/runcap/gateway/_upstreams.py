@@ -4,7 +4,7 @@ import re
 import urllib.request
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cached_property
 from urllib.parse import quote, unquote
 
 from multidict import CIMultiDict
@@ -23,6 +23,7 @@ _OF_AN_ACCOUNT = re.compile(
 )
 """The headers with which a client could prove or choose an account."""
 _SHORTEST_REAL_KEY = 8
+"""A shorter one is a dummy for a local server, and may be any word."""
 _VERTEX_LOCATION = re.compile(r"(?:/v1\w*)?/projects/[^/]+/locations/(us|eu|[a-z]+-[a-z]+\d+)/", re.ASCII)
 _UNVERSIONED = re.compile(r"/(messages|models|files)(/|$)")
 
@@ -76,14 +77,21 @@ class Upstream:
             return "&".join(part for part in query.split("&") if unquote(part.partition("=")[0]) != "key")
         return re.sub(r"(^|&)key=([^&]+)", lambda key: f"{key[1]}key={self.keys.get(key[2], key[2])}", query)
 
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        """The keys that its clients must not see: as they are, in a URL and in JSON."""
+        keys = [key for key in (self.own_key or "", *self.keys.values()) if len(key) >= _SHORTEST_REAL_KEY]
+        return frozenset(
+            one
+            for key in keys
+            for one in (key, quote(key, safe="", errors="replace"), key.replace("/", "\\/"))
+        )
+
     def without_key(self, data: bytes) -> bytes:
         """Some servers quote the key that they were sent."""
-        for spelling in _spellings(self.own_key) if self.own_key else ():
-            data = data.replace(spelling.encode(), b"[key]")
+        for secret in self.secrets:
+            data = data.replace(secret.encode(errors="replace"), b"[key]")
         return data
-
-    def quotes_key(self, text: str) -> bool:
-        return any(spelling in text for spelling in _spellings(self.own_key or ""))
 
     def _real_header(self, name: str, value: str) -> str:
         if name.lower() not in KEY_HEADERS:
@@ -93,13 +101,6 @@ class Upstream:
 
     def _moved_to(self, url: str) -> "Upstream":
         return replace(upstream_at(url, self.protocol, url), keys=self.keys, own_key=self.own_key)
-
-
-@cache
-def _spellings(key: str) -> frozenset[str]:
-    """As it is, in a URL and in JSON. A shorter key is a dummy, and may be any word."""
-    spellings = key, quote(key, safe=""), key.replace("/", "\\/")
-    return frozenset(spellings if len(key) >= _SHORTEST_REAL_KEY else ())
 
 
 def named_upstream(name: str, url: str) -> Upstream:
