@@ -12,7 +12,7 @@ from yarl import URL
 
 from runcap._errors import RuncapError, Stopped
 from runcap._io import ASYNC
-from runcap._status import Outcome, Reason
+from runcap._status import EXEC_VARIABLE, Outcome, Reason
 from runcap.gate import Attempt, clients_hold, header_for
 from runcap.gateway._access import RequestRejected, describe, refusal
 from runcap.gateway._body import MAX_UPLOAD_BYTES, incoming
@@ -48,6 +48,11 @@ def new_session() -> aiohttp.ClientSession:
         skip_auto_headers=("accept", "content-type", "user-agent"),
         timeout=aiohttp.ClientTimeout(total=None, connect=30),
     )
+
+
+def _may_have_a_gate_behind(run: LiveRun) -> bool:
+    """The long-running gateway is the last gate before the provider, unless it runs under `exec`."""
+    return run.row.kind == "exec" or EXEC_VARIABLE in os.environ
 
 
 class Relay:
@@ -230,7 +235,7 @@ class Relay:
         if detour:
             address, query = f"{URL(upstream.base).origin()}{detour.path}", detour.query(query)
             detour.adapt(headers)
-        elif self._attempt:
+        elif self._attempt and _may_have_a_gate_behind(self._attempt.run):
             headers.update(header_for(self._attempt.call))
         url = URL(f"{address}{'?' if query else ''}{query}", encoded=True)
         return await self._session.request(
