@@ -202,7 +202,7 @@ def test_a_task_that_outlives_its_request_is_still_bound_by_it(provider):
     assert [(run.steps, run.status) for run in runs()] == [(1, "completed")]
 
 
-def test_a_websocket_is_one_run_and_is_closed_if_nothing_is_left(app):
+def test_a_websocket_is_one_run_and_is_closed_if_nothing_is_left(app, provider):
     def connect():
         sent = []
 
@@ -217,8 +217,23 @@ def test_a_websocket_is_one_run_and_is_closed_if_nothing_is_left(app):
         return sent[-1]
 
     assert connect()["text"] == "Sunny." and len(runs()) == 1
-    runcap.set_limit(ACME, 0)
-    assert connect()["code"] == 1008
+    for usd in (provider.bill + Decimal("0.000001"), 0):  # It is refused after it is accepted, and before.
+        runcap.set_limit(ACME, usd)
+        assert connect()["code"] == 1008
+
+
+def test_a_refusal_can_follow_early_hints(provider):
+    client, sent = runcap.guard(anthropic.AsyncAnthropic()), []
+
+    async def hinting(scope, receive, send):
+        await send({"type": "http.response.early_hint", "links": []})
+        await client.messages.create(**ASK)
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(runcap.Middleware(hinting, cap=lambda scope: {"usd": 0})({"type": "http"}, None, send))
+    assert [message.get("status") for message in sent] == [None, 402, None]
 
 
 @pytest.mark.parametrize("arguments", [{"dollars": 1}, 0.5, {"usd": -1}, {"labels": "acme"}])

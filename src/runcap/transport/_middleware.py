@@ -1,5 +1,6 @@
 """`runcap.Middleware`: a run for each request to an ASGI application, and a clean status for a refusal."""
 
+import contextlib
 import inspect
 import json
 import logging
@@ -25,6 +26,8 @@ Application: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 CapArguments: TypeAlias = Mapping[str, Any] | None
 
 _POLICY_VIOLATION = 1008
+_BEFORE_THE_STATUS = ("http.response.early_hint", "http.response.debug")
+_LAST_MESSAGES = ("http.response.pathsend", "websocket.close")
 _CAP_PARAMETERS = tuple(inspect.signature(_cap.cap).parameters)
 
 
@@ -102,8 +105,10 @@ class _Response:
             if self._start["status"] == 200 and (stop := await self._stop()):
                 await self.stopped(stop)
                 return
-        await self.finish()
-        self._has_begun, self._is_complete = True, self._is_complete or (is_body and is_last)
+        if message["type"] not in _BEFORE_THE_STATUS:
+            await self.finish()
+            self._has_begun = True
+            self._is_complete |= (is_body and is_last) or message["type"] in _LAST_MESSAGES
         await self._send(message)
 
     async def finish(self) -> None:
@@ -117,7 +122,7 @@ class _Response:
         """Tell the client of a stop. False in the middle of a body, where only a broken connection can."""
         if self._is_complete:
             log.warning("A background task was stopped. %s", stop.message)
-        elif self._has_begun:
+        elif self._has_begun and self._scope["type"] == "http":
             return False
         elif not self.refusal:
             self.refusal, self._start = stop, None
@@ -176,7 +181,9 @@ async def _refuse(scope: Message, send: Send, stop: Stopped) -> None:
     else:
         status, text = 402, "The request was stopped before it could finish."
     if scope["type"] == "websocket":
-        return await send({"type": "websocket.close", "code": _POLICY_VIOLATION, "reason": text})
+        with contextlib.suppress(OSError, RuntimeError):  # Servers raise these if the client has left.
+            await send({"type": "websocket.close", "code": _POLICY_VIOLATION, "reason": text})
+        return
     resets_at = stop.resets_at and stop.resets_at.astimezone(UTC).isoformat(timespec="seconds")
     body = json.dumps({"error": {"reason": str(stop.reason), "message": text, "resets_at": resets_at}})
     headers = {"content-type": "application/json", "content-length": len(body), "cache-control": "no-store"}
@@ -184,4 +191,4 @@ async def _refuse(scope: Message, send: Send, stop: Stopped) -> None:
         headers["retry-after"] = max(1, math.ceil((stop.resets_at - datetime.now(UTC)).total_seconds()))
     encoded = [(name.encode(), str(value).encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": status, "headers": encoded})
-    return await send({"type": "http.response.body", "body": body.encode()})
+    await send({"type": "http.response.body", "body": body.encode()})
