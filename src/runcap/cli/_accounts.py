@@ -158,9 +158,8 @@ def forget(
         return
     print(printable(f"Erased {_extent(erasure)}."))
     if not is_scrubbed:
-        say(
-            "Old copies may stay in the database's free space until you run VACUUM on it, and in its backups."
-        )
+        sql = "VACUUM FULL ANALYZE" if database.remote else "VACUUM"
+        say(f"Old copies may stay in the database until you run {sql} on it, and in its logs and backups.")
 
 
 def _is_confirmed() -> bool:

@@ -7,10 +7,12 @@ found in the same statement that erases the rest of it, so an interrupted erasur
 import json
 import os
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 from typing import NamedTuple, get_args
 
-from runcap._errors import AlreadyRunning, UsageError
+from runcap._errors import AlreadyRunning, Stopped, UsageError
 from runcap._settings import Per, Settings
+from runcap._status import Reason, Status
 from runcap.store._accounts import Account, is_shared, lock_account, tenant_of
 from runcap.store._allowance import LimitName
 from runcap.store._database import Database, Row, Transaction
@@ -27,6 +29,7 @@ from runcap.store._prune import (
     run_sweep,
 )
 from runcap.store._rows import SELECT_RUNS, RunRow
+from runcap.store._runs import put_stop
 from runcap.store._usage import PERIODS_LOCK, Totals, add
 
 FORGOTTEN = "(forgotten)"
@@ -47,6 +50,7 @@ class Erasure(NamedTuple):
     calls: int
     jobs: int
     stored_limits: int
+    """Like `credit_nanos`, with those of the other values."""
     credit_nanos: int
 
 
@@ -66,7 +70,8 @@ _THEIRS = _has_label("labels")
 def plan_erasure(database: Database, settings: Settings, account: Account, kept: Iterable[str]) -> Erasure:
     """Another label's value goes too if nobody else has it, unless that label is in `kept` or is wider.
 
-    `tenant_labels` runs from the narrowest to the widest: erasing a user must not erase her company.
+    `tenant_labels` runs from the narrowest to the widest: erasing a user must not erase her company. Every
+    tenant is wider than a label that names none, such as a session.
     """
     if account.value == FORGOTTEN:
         raise UsageError(f"{FORGOTTEN} stands for values that are erased already. Name a value of your own.")
@@ -82,15 +87,15 @@ def plan_erasure(database: Database, settings: Settings, account: Account, kept:
             f"SELECT DISTINCT labels FROM {table} WHERE NOT {_THEIRS}", _pair(account)
         ):
             pairs.difference_update(json.loads(text).items())
-    listed = settings.tenant_labels
-    narrower = listed[: listed.index(account.label)] if account.label in listed else listed
-    staying = {account.label, *kept, *(tenant_of(database, settings, dict(pairs)).keys() - narrower)}
+    tenants, listed = tenant_of(database, settings, dict(pairs)).keys(), settings.tenant_labels
+    narrower = takewhile(lambda name: name != account.label, listed) if account.label in tenants else ()
+    staying = {account.label, *kept, *(tenants - set(narrower))}
     others = sorted(Account(*pair) for pair in pairs if pair[0] not in staying and pair[1] != FORGOTTEN)
     own = "WHERE label = ? AND value = ?"
-    [(limits, credit)] = database.rows(
-        f"SELECT (SELECT count(*) FROM limits {own}), (SELECT nanos FROM credits {own})", account * 2
-    )
-    return Erasure(account, others, counts[0], counts[1], counts[2], limits, credit or 0)
+    sql = f"SELECT (SELECT count(*) FROM limits {own}), coalesce((SELECT nanos FROM credits {own}), 0)"
+    owned = [database.rows(sql, one * 2)[0] for one in (account, *others)]
+    limits, credit_nanos = map(sum, zip(*owned, strict=True))
+    return Erasure(account, others, counts[0], counts[1], counts[2], limits, credit_nanos)
 
 
 def erase(database: Database, erasure: Erasure) -> bool:
@@ -193,10 +198,14 @@ def _erase_from_index(database: Database, account: Account) -> None:
 
 def _erase_run(tx: Transaction, run: RunRow, labels: str, account: Account) -> None:
     """A key stays only if other tenants share its budget, which would otherwise start again from nothing."""
+    has_others = is_shared(tx, run, dict([account]))
+    if not has_others and (run.owner or run.status == Status.WAITING):
+        # An open cap would record the label again, and nobody can approve a call that is erased.
+        put_stop(tx, run, Stopped("", Reason.CANCELLED))
     tx.run(
         "UPDATE runs SET labels = ?, key = ?, task = NULL, task_hash = NULL, message = ?, interrupted = 0,"
         " stop_message = 'Run ' || id || ' was stopped (' || stop_reason || ').' WHERE id = ?",
-        (labels, run.key if is_shared(tx, run, dict([account])) else None, PRUNED, run.id),
+        (labels, run.key if has_others else None, PRUNED, run.id),
     )
     for table in ("entries", "tool_calls"):
         delete_rows(tx, table, "run", [run.id])
