@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from runcap._errors import UsageError
 
@@ -62,6 +62,14 @@ def parse_labels(pairs: Iterable[str] | None, flag: str) -> dict[str, str]:
         if not labels[name]:  # as from an unset variable, which would lift a filter or a quota
             raise UsageError(f"{flag} takes NAME=VALUE, as in user=u1; got {pair!r:.80}.")
     return check_labels(labels)
+
+
+def parse_wanted_labels(pairs: Collection[str] | None, flag: str) -> dict[str, str]:
+    """Labels to select by. Of two values for one name, neither may be dropped in silence."""
+    labels = parse_labels(pairs, flag)
+    if len(labels) < len(set(pairs or ())):
+        raise UsageError(f"{flag} selects what has all of its labels, so name each once.")
+    return labels
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -183,7 +183,7 @@ def test_remaining_needs_no_lock_and_minds_only_the_labels_given(on_sqlite, spen
         (lambda: runcap.add_credit(ACME | {"user": "u"}, 1), "exactly one"),
         *[
             (lambda value=value: runcap.remaining({"customer": value}), "needs text")
-            for value in (None, "", ["acme"])
+            for value in (None, "", ["acme"], 1.5, object(), len)
         ],
     ],
 )
@@ -220,6 +220,19 @@ def test_the_commands_set_list_and_record_changes(each_store, command, spend, co
     )
     for wrong in ([], [*acme, "--label", "customer=b"], [*acme, "--per", "year"]):
         assert command("limits", "set", "--usd", 1, *wrong).code == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("limits --label customer=acme history", "runcap limits history --label"),
+        ("limits --label customer=acme --label customer=zeta", "name each once"),
+        ("stop --label customer=acme --label customer=zeta", "name each once"),
+    ],
+)
+def test_no_label_on_the_command_line_is_ignored(command, words, said):
+    printed = command(*words.split())
+    assert (printed.code, printed.out) == (2, "") and said in printed.err
 
 
 def test_alerts_count_a_stored_limit_with_its_credit(spend, command):

@@ -12,7 +12,7 @@ from runcap._errors import UsageError
 from runcap._money import dollars, to_usd
 from runcap._settings import FILE_NAME, Settings, load_settings
 from runcap._status import Status
-from runcap._text import counted, parse_labels, printable
+from runcap._text import counted, parse_wanted_labels, printable
 from runcap.cli import _accounts
 from runcap.cli._options import Json, LabelFilter
 from runcap.cli._output import print_json, print_table
@@ -31,10 +31,14 @@ limits.command("history")(_accounts.history)
 @limits.callback(invoke_without_command=True)
 def list_limits(context: typer.Context, label: LabelFilter = None, as_json: Json = False) -> None:
     """Show what is used and left of each standing limit, tripped latches and open breakers."""
-    if context.invoked_subcommand:
+    if name := context.invoked_subcommand:
+        if label or as_json:
+            raise UsageError(
+                f"Put the flags after `{name}`, as in: runcap limits {name} --label customer=acme"
+            )
         return
     settings, store = load_settings(), current_store()
-    allowances = _allowances(store, settings, parse_labels(label, "--label"))
+    allowances = _allowances(store, settings, parse_wanted_labels(label, "--label"))
     latches, breakers = store.ledger.latches(), store.breakers.open()
     if as_json:
         for allowance in allowances:
@@ -166,7 +170,7 @@ def stop(
             " with `runcap stop --all`."
         )
     if label:
-        live = stop_labelled(parse_labels(label, "--label"))
+        live = stop_labelled(parse_wanted_labels(label, "--label"))
         message = f"Stopped {counted(len(live), 'run')}. New ones can still start."
     elif run_id is None:
         live = [run.id for run in stop_all()]

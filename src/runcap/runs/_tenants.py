@@ -47,10 +47,16 @@ def _checked(labels: Mapping[str, object]) -> dict[str, str]:
     """Stricter than for a run: a value that is missing or mistyped would reach the wrong customer."""
     found = check_labels(labels)
     for name, value in (labels or {}).items():
-        is_mistyped = isinstance(value, bool | float | Collection) and not isinstance(value, str)
-        if is_mistyped or name not in found:
+        if name not in found or not _is_an_id(value):
             raise UsageError(f"The label {name!r:.80} needs text or an id as its value; got {value!r:.80}.")
     return found
+
+
+def _is_an_id(value: object) -> bool:
+    """Text, a whole number, or an object that says how it is written, as a UUID does."""
+    if isinstance(value, str | int):
+        return not isinstance(value, bool)
+    return not isinstance(value, Collection) and type(value).__str__ is not object.__str__
 
 
 def account_of(labels: Mapping[str, object]) -> Account:
