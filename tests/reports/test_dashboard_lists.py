@@ -145,6 +145,27 @@ def test_every_figure_is_the_total_of_the_list_that_it_leads_to(at_noon, provide
         assert usd(page.inner_text("#total")) == Decimal(total)
 
 
+def test_the_others_of_one_bar_lead_to_their_own_spend(at_noon, add_runs, visit):
+    add_runs(3, lambda n: {"labels": {"user": f"small{n}"}}, nanos=10**7)
+    add_runs(5, lambda n: {"labels": {"user": f"large{n}"} if n else {}}, nanos=2 * 10**7)
+    page = visit("/?by=user&since=7d")
+    bar = page.locator("#spend .trace >> nth=5 >> .point >> nth=6").bounding_box()
+    with page.expect_navigation():
+        page.mouse.click(bar["x"] + bar["width"] / 2, bar["y"] + bar["height"] / 2)
+    assert usd(page.inner_text("#total")) == Decimal("0.03")
+    assert page.locator(f"{ROW} .main").all_inner_texts() == ["small0", "small1", "small2"]
+    assert "except names a row of by" in page.goto(f"{page.site}/spend?by=user&except=model=m").text()
+
+
+def test_a_shared_run_leads_to_its_first_tenant_from_anothers_list(ask, visit):
+    for user in ("ann", "bob"):
+        with runcap.cap(key="shared", labels={"user": user}) as run:
+            ask()
+    page = visit("/runs?label=user=bob")
+    follow(page, f"{ROW} .chip")
+    assert page.url.endswith("?label=user=ann") and usd(page.inner_text("#total")) < run.usd
+
+
 def test_every_link_of_every_page_is_understood(provider, configure, hostile_run, visit):
     configure('[[limits]]\nper = "hour"\nusd = 5\neach = "feature"\n[[limits]]\nper = "week"\nusd = 0')
     runcap.set_limit({"user": "a&b=c"}, usd=1, starts="2026-01-17")
@@ -217,7 +238,7 @@ def test_five_users_at_their_quota_are_all_accounted_for(each_store, ask, config
 
 def test_customers_balances_are_listed_and_searched(each_store, provider, ask, visit):
     for number in range(60):
-        runcap.set_limit({"customer": f"c{number:02}"}, usd=1)
+        runcap.set_limit({"customer": f"c{number:02}"}, usd=1, starts=datetime.now().date())
     runcap.add_credit({"customer": "c55"}, 5, key="invoice-1")
     provider.script = Reply("Done.", input_tokens=5, output_tokens=999)
     with runcap.cap(labels={"customer": "c55"}):
@@ -226,13 +247,15 @@ def test_customers_balances_are_listed_and_searched(each_store, provider, ask, v
     page = visit("/balances")
     follow(page, "[rel=next]")
     assert page.inner_text("#pager span") == "51 to 60 of 60"
-    page.goto(f"{page.site}/balances?q=55")
+    assert "No customer matches" in page.goto(f"{page.site}/balances?q=54&label=customer=c55").text()
+    page.goto(f"{page.site}/balances?q=C55")
     assert (
         amounts(page, f"{ROW} .amount")
         == [runcap.remaining({"customer": "c55"}).left_usd]
         == [Decimal("5.98")]
     )
     assert amounts(page, "[data-unit=credit]") == [5]
+    assert page.inner_text(f"{ROW} .main").startswith("Month from ")
     follow(page, f"{ROW} a")
     assert usd(page.inner_text("#total")) == Decimal("0.02")
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import anthropic
 import pytest
-from support import agent_on, cli, endless, python
+from support import agent_on, endless, python
 
 import runcap
 from runcap.testing import Fault, Reply, ToolCall
@@ -32,14 +32,14 @@ def delegating(request):
     return Reply("Done.", output_tokens=321)
 
 
-def test_the_total_is_the_providers_bill_after_several_processes(each_store, provider):
+def test_the_total_is_the_providers_bill_after_several_processes(each_store, provider, command):
     provider.script = delegating
     for worker in [python(WORKER, feature) for feature in "abc"]:
         worker.communicate(timeout=120)
         assert worker.returncode == 0
 
     for by, groups in [("feature", 3), ("model", 2)]:
-        rows = list(csv.DictReader(io.StringIO(cli("report", "--by", by, "--csv").stdout)))
+        rows = list(csv.DictReader(io.StringIO(command("report", "--by", by, "--csv").out)))
         assert len(rows) == groups
         assert sum(Decimal(row["usd"]) for row in rows) == provider.bill > 0
         assert sum(int(row["runs"]) for row in rows) == 9

@@ -155,6 +155,8 @@ def test_status_reason_scope_and_kind_of_call(each_store, provider, configure, a
         (["--sort", "cost"], "--sort takes one of: newest"),
         (["--label", "user="], "NAME=VALUE"),
         (["--label", "user=a", "--label", "user=b"], "name each once"),
+        (["--label", "user=a", "--without", "user"], "name each once"),
+        (["--scope", "daily"], "--scope takes one of: run"),
         (["--model", ""], "--model must be text"),
         (["--since", "soon"], "--since takes a date"),
         (["x" * 501], "The search must be text of 1 to 500"),
@@ -178,3 +180,11 @@ def test_a_fee_is_found_and_shown_by_its_name(command):
         runcap.charge(0.005, "search")
     assert [one["matching_usd"] for one in command("runs", "--json", "--model", "search").json] == [0.005]
     assert "search: a fee\n" in command("show", run.id).out
+
+
+def test_fees_are_counted_apart_from_calls(each_store, ask, command):
+    with runcap.cap() as run:
+        ask(), runcap.charge(0.005, "search"), runcap.charge(0.005, "search")
+    report = command("report", "--json").json
+    assert (report["calls"], report["fees"], report["usd"]) == (1, 2, float(run.usd))
+    assert "1 call plus 2 fees" in command("report").out and "1 call plus 2 fees" in command("log").err

@@ -19,6 +19,7 @@ from runcap.reports import (
     advise_runs,
     aligned,
     build_report,
+    calls_and_fees,
     label_of,
     parse_filter,
     parse_groupings,
@@ -98,7 +99,7 @@ def dashboard(
 def _print_totals(found: Report) -> None:
     spend, runs = found.total.spend, found.total.runs
     nested = f", with {counted(found.nested_runs, 'nested run')} inside them" if found.nested_runs else ""
-    print(f"Spend    {dollars(spend.nanos)} in {counted(spend.calls, 'call')}")
+    print(f"Spend    {dollars(spend.nanos)} in {calls_and_fees(spend)}")
     print(f"Runs     {len(runs):,}{nested}")
     effect = "cost" if spend.saved_nanos < 0 else "saved"
     share = spend.cache_read_tokens / max(spend.input_tokens, 1)
@@ -110,7 +111,7 @@ def _print_totals(found: Report) -> None:
     if spend.held_nanos:
         print(f"Held     {dollars(spend.held_nanos)} more, for calls in flight")
     for reason, watched in found.watched.items():
-        calls = counted(watched.calls, "call")
+        calls = calls_and_fees(watched)
         print(f"Watched  would have refused {calls} ({reason}), which cost {dollars(watched.nanos)}")
     if (nanos := found.total.nanos_per_run) and (steps := found.total.steps_per_run):
         print()

@@ -15,8 +15,8 @@ from runcap._text import counted, shortened
 from runcap.cli._options import Json, LabelFilter, Since, Until
 from runcap.cli._output import print_json, print_table, say
 from runcap.cli._store import current_store
-from runcap.reports import one_of, parse_filter, run_fields, write_calls_csv
-from runcap.store import SORTS, CallRow, Filter, FoundRun, RunRow, find_runs, label_names, zone_of
+from runcap.reports import calls_and_fees, one_of, parse_filter, run_fields, write_calls_csv
+from runcap.store import SORTS, CallRow, Filter, FoundRun, RunRow, Spend, find_runs, label_names, zone_of
 
 TERMINAL_RUNS = 30
 _CALL_NUMBERS = ("STEP", "TRY", "IN", "CACHED", "OUT", "USD", "TOTAL")
@@ -141,11 +141,11 @@ def log(
 
 
 def _print_calls(calls: Iterator[CallRow], zone: tzinfo) -> None:
-    count = nanos = 0
+    total = Spend()
 
     def cells(call: CallRow) -> list[object]:
-        nonlocal count, nanos
-        count, nanos = count + 1, nanos + call.nanos
+        nonlocal total
+        total = total.plus(Spend(calls=int(not call.is_fee), fees=int(call.is_fee), nanos=call.nanos))
         tokens = (f"{n:,}" for n in (call.input_tokens, call.cache_read_tokens, call.output_tokens))
         money = (f"{to_usd(n):.6f}" for n in (call.nanos, call.total_nanos))
         when = _local(call.time, zone)
@@ -163,7 +163,7 @@ def _print_calls(calls: Iterator[CallRow], zone: tzinfo) -> None:
 
     print_table(_CALL_HEADINGS, map(cells, calls), right=_CALL_NUMBERS)
     sys.stdout.flush()
-    say(f"{counted(count, 'call')}, {dollars(nanos)}.")
+    say(f"{calls_and_fees(total)}, {dollars(total.nanos)}.")
 
 
 def _local(time: float, zone: tzinfo) -> str:

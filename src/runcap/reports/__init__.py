@@ -3,7 +3,7 @@
 from runcap.reports._advice import Advice, advise_day, advise_runs
 from runcap.reports._export import report_json, write_calls_csv, write_csv
 from runcap.reports._filters import one_of, parse_filter
-from runcap.reports._report import Report, build_report, label_of, parse_groupings
+from runcap.reports._report import Report, build_report, calls_and_fees, label_of, parse_groupings
 from runcap.reports._timeline import (
     Moment,
     Timeline,
@@ -27,6 +27,7 @@ __all__ = [
     "advise_runs",
     "aligned",
     "build_report",
+    "calls_and_fees",
     "duration",
     "kept_result",
     "label_of",

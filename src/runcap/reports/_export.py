@@ -30,7 +30,7 @@ def report_json(report: Report, advice: list[Advice], day_nanos: int | None, now
             for status, reason, runs, nanos, nested in report.endings
         ],
         "would_refuse": [
-            {"reason": reason, "calls": spend.calls, "usd": to_usd(spend.nanos)}
+            {"reason": reason, "calls": spend.calls + spend.fees, "usd": to_usd(spend.nanos)}
             for reason, spend in report.watched.items()
         ],
         "by": _one_or_all(report.by),
@@ -91,6 +91,7 @@ def _figures(tally: Tally) -> Json:
         "held_usd": to_usd(spend.held_nanos),
         **_spread("usd", tally.nanos_per_run, to_usd),
         **_spread("steps", tally.steps_per_run, int),
+        "fees": spend.fees,
     }
 
 

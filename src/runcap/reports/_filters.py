@@ -4,10 +4,12 @@ from collections.abc import Collection, Sequence
 from datetime import tzinfo
 
 from runcap._errors import UsageError
-from runcap._status import Reason, Status
-from runcap._text import MAX_LABELS, check_name, parse_labels
+from runcap._status import CONVERSATION_SCOPE, Reason, Status
+from runcap._text import MAX_LABELS, check_name, parse_wanted_labels
 from runcap.reports._periods import parse_period
 from runcap.store import CALL_KINDS, Filter
+
+_SCOPE_KINDS = ("run", "ancestor", "limit", "breaker", CONVERSATION_SCOPE)
 
 
 def parse_filter(
@@ -31,13 +33,16 @@ def parse_filter(
     Without `until` the period has no end, so that a clock that was set back hides nothing.
     """
     period = parse_period("all" if since is None else since, until, now, zone, prefix)
-    labels = [*parse_labels(label, f"{prefix}label").items()]
+    labels = [*parse_wanted_labels(label, f"{prefix}label").items()]
     labels += [(check_name(f"{prefix}without", name), "") for name in without or ()]
-    if len(labels) > MAX_LABELS or len(dict(labels)) < len(set(label or ())) + len(set(without or ())):
+    if len(labels) > MAX_LABELS or len(dict(labels)) < len(set(labels)):
         raise UsageError(
             f"Filter by at most {MAX_LABELS} labels, and name each once: a call has one value for it."
         )
     statuses = [word for words in status or () for word in words.split(",")]
+    if scope is not None:
+        kind, colon, name = scope.partition(":")
+        scope = one_of(f"{prefix}scope", kind, _SCOPE_KINDS) + colon + name
 
     def text(name: str, value: str | None) -> str:
         return "" if value is None else check_name(prefix + name, value)

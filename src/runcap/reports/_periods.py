@@ -12,7 +12,7 @@ _FORMS = "a date (2026-03-01), a time (2026-03-01T14:00), 7d, 12h, today, yester
 _YEARS = range(1970, 9000)
 
 
-class Period(NamedTuple):
+class ReportPeriod(NamedTuple):
     since: float
     until: float
     """The first moment that is left out."""
@@ -34,7 +34,7 @@ class Period(NamedTuple):
         return local.date().isoformat() if unit == "day" else local.isoformat(timespec="minutes")
 
 
-def parse_period(since: str, until: str | None, now: float, zone: tzinfo, prefix: str = "--") -> Period:
+def parse_period(since: str, until: str | None, now: float, zone: tzinfo, prefix: str = "--") -> ReportPeriod:
     """A day that is named counts whole, at either end. `prefix` comes before their names in an error."""
     first = _bounds(f"{prefix}since", since, now, zone)[0]
     last = _bounds(f"{prefix}until", until, now, zone)[1] if until else now
@@ -42,7 +42,7 @@ def parse_period(since: str, until: str | None, now: float, zone: tzinfo, prefix
         raise UsageError(
             f"The period is empty: {since} is not before {until or 'now'}. Give an earlier {prefix}since."
         )
-    return Period(first, last, zone)
+    return ReportPeriod(first, last, zone)
 
 
 def _bounds(flag: str, text: str, now: float, zone: tzinfo) -> tuple[float, float]:

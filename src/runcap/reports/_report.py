@@ -17,8 +17,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from runcap._status import Status
-from runcap._text import check_name
-from runcap.reports._periods import Period, Unit
+from runcap._text import check_name, counted
+from runcap.reports._periods import ReportPeriod, Unit
 from runcap.store import (
     Filter,
     RunBrief,
@@ -44,6 +44,10 @@ class Spread(NamedTuple):
     p50: int
     p99: int
     max: int
+
+
+def calls_and_fees(spend: Spend) -> str:
+    return counted(spend.calls, "call") + (f" plus {counted(spend.fees, 'fee')}" if spend.fees else "")
 
 
 def rank(count: int, percent: int) -> int:
@@ -85,7 +89,7 @@ class Ended(NamedTuple):
 
 @dataclass
 class Report:
-    period: Period
+    period: ReportPeriod
     by: tuple[str, ...]
     total: Tally = field(default_factory=Tally)
     groups: dict[Group, Tally] = field(default_factory=lambda: defaultdict(Tally))
@@ -143,7 +147,7 @@ class _Grouper:
 
 def sum_spend(store: Store, wanted: Filter, zone: tzinfo, by: tuple[str, ...], unit: Unit = "day") -> Report:
     """A report of money alone, with no runs. `unit` is that of `series`."""
-    report = Report(Period(wanted.since, wanted.until, zone), by)
+    report = Report(ReportPeriod(wanted.since, wanted.until, zone), by)
     group_of = _Grouper(report).group_of
     for starts, part in _slices(store, wanted, report.period, "hour" if "hour" in by else unit):
         name = group_of(starts, part)
@@ -180,7 +184,7 @@ def _put_in_order(report: Report) -> None:
     )
 
 
-def _slices(store: Store, wanted: Filter, period: Period, unit: Unit) -> Iterator[tuple[float, Slice]]:
+def _slices(store: Store, wanted: Filter, period: ReportPeriod, unit: Unit) -> Iterator[tuple[float, Slice]]:
     """One small query for each hour or day that had a call, so the time grows as the rows do."""
     time = first_call_time(store.database, period.since)
     while time is not None and time < period.until:

@@ -18,6 +18,7 @@ from runcap.store._database import Database, Reader, Transaction, marks
 from runcap.store._patience import retried
 from runcap.store._periods import Period
 from runcap.store._rows import RunRow
+from runcap.store._search import like
 
 _QUARTER_SECONDS = 900
 
@@ -193,9 +194,10 @@ class Accounts:
         return map(Change._make, self._database.stream(sql, account or ()))
 
     def page(self, after: Account | None, count: int, containing: str = "") -> list[Account]:
-        """Accounts that have a stored limit or were given credit, in order. The search minds letter case."""
-        which = "(label, value) > (?, ?) AND (? = '' OR replace(value, ?, '') <> value)"
-        values = (*(after or ("", "")), containing, containing, count)
+        """Accounts that have a stored limit or were given credit, in order."""
+        search = like("value", containing)
+        which = f"(label, value) > (?, ?) AND ({search.text})"
+        values = (*(after or ("", "")), *search.values, count)
         found: set[Account] = set()
         for table in ("limits", "credits"):
             sql = f"SELECT DISTINCT label, value FROM {table} WHERE {which} ORDER BY label, value LIMIT ?"

@@ -15,6 +15,8 @@ class Spend(NamedTuple):
     """Sums over calls. Each call is in one run, so nested runs cannot count twice."""
 
     calls: int = 0
+    """Attempts to call a model."""
+    fees: int = 0
     nanos: int = 0
     held_nanos: int = 0
     """Of calls still in flight."""
@@ -60,8 +62,10 @@ def _sum(column: str, condition: str) -> str:
 _HELD = _sum("held_nanos", "owner IS NOT NULL")
 _ASSUMED = CALL_KINDS["assumed"]
 _REPORTED = f"basis = '{Basis.REPORTED}'"
+_IS_FEE = f"api = '{FEE}'"
 _SLICES = (
-    f"SELECT model, labels, would_refuse, count(*), sum(nanos), {_HELD}, sum(saved_nanos),"
+    f"SELECT model, labels, would_refuse, {_sum('1', f'NOT {_IS_FEE}')}, {_sum('1', _IS_FEE)},"
+    f" sum(nanos), {_HELD}, sum(saved_nanos),"
     f" {_sum('1', _ASSUMED)}, {_sum('nanos', _ASSUMED)}, {_sum('input_tokens', _REPORTED)},"
     f" sum(cache_read_tokens), {_sum('output_tokens', _REPORTED)}"
     " FROM calls WHERE {} GROUP BY model, labels, would_refuse"

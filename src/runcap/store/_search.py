@@ -110,7 +110,7 @@ def _labelled(table: str, labels: Iterable[tuple[str, str]]) -> Sql:
     return _joined("AND", tests)
 
 
-def _like(column: str, text: str, start: str = "%") -> Sql:
+def like(column: str, text: str, start: str = "%") -> Sql:
     """Both databases fold the case of ASCII only, so the usual cases of other letters are each tried."""
     escaped = re.sub("[!%_]", r"!\g<0>", text)
     cases = {
@@ -122,9 +122,9 @@ def _like(column: str, text: str, start: str = "%") -> Sql:
 def _containing(text: str) -> Sql:
     if not text:
         return Sql("")
-    words = (_joined("OR", [_like("runs.key", word), _like("task", word)]) for word in text.split())
-    by_id = _like("runs.id", text, start="") if len(text) >= _SHORTEST_ID else Sql("")
-    return _joined("OR", [_joined("AND", words), by_id, _like("runs.labels", f": {json.dumps(text)}")])
+    words = (_joined("OR", [like("runs.key", word), like("task", word)]) for word in text.split())
+    by_id = like("runs.id", text, start="") if len(text) >= _SHORTEST_ID else Sql("")
+    return _joined("OR", [_joined("AND", words), by_id, like("runs.labels", f": {json.dumps(text)}")])
 
 
 def _of_runs(wanted: Filter) -> Sql:

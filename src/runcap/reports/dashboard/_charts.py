@@ -9,7 +9,7 @@ from runcap._status import Outcome
 from runcap._text import counted, printable, shortened
 from runcap.reports._report import Report, Spread
 from runcap.reports._timeline import Timeline
-from runcap.reports.dashboard._view import View
+from runcap.reports.dashboard._view import Change, View
 from runcap.reports.dashboard._words import ending, tone
 from runcap.store import CallRow, RunCost
 
@@ -27,8 +27,10 @@ class Series(NamedTuple):
     colour: str
     """A variable of the stylesheet."""
     nanos: int
-    link: str
     groups: list[str]
+    path: str
+    changes: dict[str, Change]
+    """With `path`, what leads from the view to the spend of these groups."""
 
 
 def series_of(report: Report, view: View) -> list[Series]:
@@ -40,36 +42,33 @@ def series_of(report: Report, view: View) -> list[Series]:
     colours = {name: f"series-{place}" for place, name in enumerate(sorted(filter(None, shown)))}
     series = []
     for name in shown:
-        link = view.to("/runs", **view.only(by, name), sort="spend")
-        series.append(
-            Series(name or f"no {heading}", colours.get(name, "series-none"), spent[name], link, [name])
-        )
+        colour, changes = colours.get(name, "series-none"), {**view.only(by, name), "sort": "spend"}
+        series.append(Series(name or f"no {heading}", colour, spent[name], [name], "/runs", changes))
     if rest := names[len(shown) :]:
-        link, nanos = view.to("/spend", by=by, skip=len(shown)), sum(spent[name] for name in rest)
-        series.append(Series(counted(len(rest), "other"), "series-rest", nanos, link, rest))
+        nanos, changes = sum(spent[name] for name in rest), view.all_but(by, shown)
+        series.append(Series(counted(len(rest), "other"), "series-rest", nanos, rest, "/spend", changes))
     return series
 
 
 def spend_chart(report: Report, series: list[Series], view: View) -> Json:
     """A stack of bars for each hour or day. Each part of a stack has the address of its runs."""
-    [by], spans = report.by, []
+    spans = []
     time, last = _range(view, min(report.series, default=view.now))
     while time < last:
         spans.append(view.period.span(view.unit, time))
         time = max(spans[-1][1], time + 1)
     periods, bars = [view.within(*span) for span in spans], []
-    for name, colour, _, _, groups in series:
+    for name, colour, _, groups, path, changes in series:
         members = set(groups)
         by_group = (report.series.get(starts, {}).items() for starts, _ in spans)
         nanos = [sum(amount for (group,), amount in pairs if group in members) for pairs in by_group]
-        path, only = ("/spend", {"by": by}) if groups[1:] else ("/runs", view.only(by, groups[0]))
         bars.append(
             {
                 "name": _short(name),
                 "colour": colour,
                 "usd": [amount / NANOS_PER_USD for amount in nanos],
                 "text": [*map(dollars, nanos)],
-                "links": [view.to(path, **period, **only, sort="spend") for period in periods],
+                "links": [view.to(path, **period, **changes) for period in periods],
             }
         )
     return {
@@ -130,7 +129,10 @@ def curve_chart(timeline: Timeline) -> Json:
                 "id": call.id,
                 "own": call.nanos / NANOS_PER_USD,
                 "tone": "accent" if call.outcome in (Outcome.OK, Outcome.PENDING) else "bad",
-                "lines": [f"Call {number:,}", f"{dollars(call.nanos)}, making {dollars(total_nanos)}"],
+                "lines": [
+                    f"Fee for {_short(call.model)}" if call.is_fee else f"Call {number:,}",
+                    f"{dollars(call.nanos)}, making {dollars(total_nanos)}",
+                ],
             }
             for number, (call, total_nanos) in _thinned(list(enumerate(calls, 1)))
         ],

@@ -75,8 +75,10 @@ class Standing:
 
     def of_accounts(self, skip: int, count: int, containing: str = "") -> list[list[Gauge]]:
         """The gauges of the view's labels, or else of each account with a stored limit or credit, by name."""
-        named = [Account(*label) for label in self._view.wanted.labels]
-        accounts = named or self._store.accounts.page(None, skip + count, containing)
+        if labels := self._view.wanted.labels:
+            accounts = [Account(name, value) for name, value in labels if containing.lower() in value.lower()]
+        else:
+            accounts = self._store.accounts.page(None, skip + count, containing)
         gauges: dict[Account, list[Gauge]] = {account: [] for account in accounts[skip:]}
         for gauge in self._gauges(self._store.limits.of_accounts(self._limits, [*gauges]) if gauges else ()):
             gauges[Account(gauge.allowance.period.label, gauge.allowance.value)].append(gauge)

@@ -17,6 +17,7 @@ from runcap._text import counted, printable
 from runcap.alerts import Kind
 from runcap.reports._commands import located, way_on_for, without_advice
 from runcap.reports._filters import one_of
+from runcap.reports._report import calls_and_fees
 from runcap.reports._timeline import aligned, duration, kept_result, place_of, read_timeline, words_for
 from runcap.reports.dashboard import _charts, _sums, _words
 from runcap.reports.dashboard._gauges import Standing
@@ -57,7 +58,7 @@ class Missing(RuncapError):
     """The address names nothing in the store."""
 
 
-class Request(NamedTuple):
+class PageRequest(NamedTuple):
     path: str
     query: list[tuple[str, str]]
     parts: Mapping[str, str]
@@ -80,7 +81,7 @@ class Pages:
         self._templates.globals["skipped_styles"] = skipped_styles
         self._cache = _sums.SumCache()
 
-    def overview(self, request: Request) -> str:
+    def overview(self, request: PageRequest) -> str:
         """The sums may come from the cache. Whatever is urgent is read afresh."""
         store, _, view, standing = visit = _visit(request)
         database = store.database
@@ -101,7 +102,7 @@ class Pages:
             **self._alerts(visit, 0, LISTED),
         )
 
-    def runs(self, request: Request) -> str:
+    def runs(self, request: PageRequest) -> str:
         store, settings, view, _ = visit = _visit(request)
         rows = list(find_runs(store.database, view.wanted, view.sort, view.first_row, PAGE_ROWS + 1))
         key, sums = (store, view.zone, view.to(sort=None)), {}
@@ -110,10 +111,10 @@ class Pages:
             sums = self._cache.get(key, partial(_sums.list_sums, store, view, settings))
         return self._render("runs.html", visit, rows=rows, **sums)
 
-    def spend(self, request: Request) -> str:
+    def spend(self, request: PageRequest) -> str:
         store, _, view, _ = visit = _visit(request)
         sums = self._cache.get((store, view.zone, view.to()), partial(_sums.spend_sums, store, view))
-        groups = sums["groups"][view.skip :]
+        groups = [(name, spend) for name, spend in sums["groups"] if name not in view.left_out]
         return self._render(
             "spend.html",
             visit,
@@ -124,7 +125,7 @@ class Pages:
             link_of=partial(_sums.link_of_group, view, sums["by"]),
         )
 
-    def limits(self, request: Request) -> str:
+    def limits(self, request: PageRequest) -> str:
         store, _, view, standing = visit = _visit(request)
         rows = [[gauge] for gauges in standing.of_files() for gauge in gauges]
         breakers = store.breakers.open()
@@ -132,18 +133,18 @@ class Pages:
             "limits.html", visit, rows=_page_of(rows, view), count=len(rows), breakers=breakers
         )
 
-    def balances(self, request: Request) -> str:
+    def balances(self, request: PageRequest) -> str:
         store, _, view, standing = visit = _visit(request)
         rows = standing.of_accounts(view.first_row, PAGE_ROWS + 1, view.wanted.text)
         count = None if view.wanted.text else store.accounts.count()
         return self._render("limits.html", visit, rows=rows, count=count)
 
-    def alerts(self, request: Request) -> str:
+    def alerts(self, request: PageRequest) -> str:
         visit = _visit(request)
         found = self._alerts(visit, visit.view.first_row, PAGE_ROWS + 1)
         return self._render("alerts.html", visit, kinds=list(Kind), **found)
 
-    def waiting(self, request: Request) -> str:
+    def waiting(self, request: PageRequest) -> str:
         store, _, view, standing = visit = _visit(request)
         runs = _waiting(visit)
         return self._render(
@@ -154,7 +155,7 @@ class Pages:
             pauses=[(one, standing.link_of_scope(one.scope, one.time)) for one in store.jobs.pauses()],
         )
 
-    def dead_letters(self, request: Request) -> str:
+    def dead_letters(self, request: PageRequest) -> str:
         store, _, view, _ = visit = _visit(request)
         letters = _dead_letters(visit)
         rows = _page_of(letters, view)
@@ -166,7 +167,7 @@ class Pages:
             rows=[(letter, way_on_for(letter, runs.get(letter.run))) for letter in rows],
         )
 
-    def dead_letter(self, request: Request) -> str:
+    def dead_letter(self, request: PageRequest) -> str:
         visit = _visit(request)
         store = visit.store
         for letter in dead_letters(store.database):
@@ -175,7 +176,7 @@ class Pages:
                 return self._render("letter.html", visit, letter=letter, way_on=way_on_for(letter, run))
         raise Missing("This job is no dead letter now. It may have been queued again, or dropped.")
 
-    def run(self, request: Request) -> str:
+    def run(self, request: PageRequest) -> str:
         store, _, view, _ = visit = _visit(request)
         timeline = read_timeline(store, _named(store.runs.find, request.parts["run"]))
         last = max(len(timeline.moments) - (view.page - 1) * MOST_MOMENTS, 0)
@@ -190,13 +191,13 @@ class Pages:
             curve=_charts.curve_chart(timeline),
         )
 
-    def result(self, request: Request) -> str:
+    def result(self, request: PageRequest) -> str:
         store = _visit(request).store
         run = _named(store.runs.find, request.parts["run"])
         tool = _named(partial(kept_result, store, run), request.parts["place"])
         return printable(tool.result or "", keep="\n\t")
 
-    def nothing(self, request: Request) -> str:
+    def nothing(self, request: PageRequest) -> str:
         raise Missing(f"There is no page at {request.path!r:.80}.")
 
     def problem(self, title: str, message: str) -> str:
@@ -246,7 +247,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     filters: list[Callable[..., Any]] = [aligned, counted, dollars, duration, json.loads, located, place_of]
-    filters += [without_advice, _words.direction, _words.isolated, _words.money]
+    filters += [calls_and_fees, without_advice, _words.direction, _words.isolated, _words.money]
     templates.filters |= {one.__name__: one for one in filters} | {"number": "{:,}".format}
     templates.globals |= {one.__name__: one for one in (_words.tone, _words.ending, words_for)}
     templates.globals |= {"LISTED": LISTED, "PAGE_ROWS": PAGE_ROWS, "RANGES": _RANGES}
@@ -254,7 +255,7 @@ def _environment() -> jinja2.Environment:
     return templates
 
 
-def _visit(request: Request) -> _Visit:
+def _visit(request: PageRequest) -> _Visit:
     settings, location = load_settings(), store_location()
     if not is_postgres(location) and not Path(location).exists():  # opening it would create it
         raise UsageError(f"The store {location} is gone. This page goes on once a run has made it again.")

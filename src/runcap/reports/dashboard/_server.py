@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from runcap._errors import RuncapError, Stopped, UsageError
-from runcap.reports.dashboard._pages import Missing, Pages, Request
+from runcap.reports.dashboard._pages import Missing, PageRequest, Pages
 from runcap.reports.dashboard._view import BadAddress
 
 # Another site can point its own name at 127.0.0.1, but cannot make the browser send one of these.
@@ -88,9 +88,9 @@ def application() -> web.Application:
     return app
 
 
-def _handler(pages: Pages, render: Callable[[Request], str], content_type: str = "text/html") -> Handler:
+def _handler(pages: Pages, render: Callable[[PageRequest], str], content_type: str = "text/html") -> Handler:
     async def handle(sent: web.Request) -> web.Response:
-        request = Request(sent.path, [*sent.query.items()], sent.match_info, _REFRESH in sent.headers)
+        request = PageRequest(sent.path, [*sent.query.items()], sent.match_info, _REFRESH in sent.headers)
         try:
             status, kind, text = 200, content_type, await asyncio.to_thread(render, request)
         except RuncapError as error:

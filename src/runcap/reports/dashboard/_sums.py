@@ -44,7 +44,7 @@ class Facet(NamedTuple):
     shares: list[Share]
 
 
-class Ended(NamedTuple):
+class EndingLine(NamedTuple):
     words: str
     tone: str
     runs: int
@@ -126,7 +126,7 @@ def _days(store: Store, view: View, report: Report) -> dict[str, Any]:
     }
 
 
-def _endings(runs: list[RunCost], view: View) -> list[Ended]:
+def _endings(runs: list[RunCost], view: View) -> list[EndingLine]:
     """A stop with a closing answer and one without are one line."""
     alike: dict[tuple[str, str | None, str], list[RunCost]] = defaultdict(list)
     for run in runs:
@@ -136,7 +136,7 @@ def _endings(runs: list[RunCost], view: View) -> list[Ended]:
         statuses = ",".join(sorted({run.status for run in members}))
         link = view.to("/runs", status=statuses, reason=reason, scope=view.get("scope") or whose)
         nanos = sum(run.nanos for run in members)
-        lines.append(Ended(ending(members[0].status, reason, whose), colour, len(members), nanos, link))
+        lines.append(EndingLine(ending(members[0].status, reason, whose), colour, len(members), nanos, link))
     return sorted(lines, key=lambda line: -line.runs)
 
 
@@ -168,7 +168,7 @@ def _facet(view: View, by: str, split: Counter[str], total_nanos: int) -> Facet:
     shown = values if len(values) <= _FACET_VALUES else values[: _FACET_VALUES - 1]
     shares = [Share(value or f"no {name}", nanos, view.to(**view.only(by, value))) for value, nanos in shown]
     if rest := values[len(shown) :]:
-        link = view.to("/spend", by=by, skip=len(shown))
+        link = view.to("/spend", **view.all_but(by, (value for value, _ in shown)))
         shares.append(Share(counted(len(rest), "other"), sum(nanos for _, nanos in rest), link))
     return Facet(name, view.to("/spend", by=by), shares)
 

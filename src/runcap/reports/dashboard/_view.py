@@ -7,18 +7,18 @@ from urllib.parse import urlencode
 
 from runcap._errors import RuncapError, UsageError
 from runcap.reports._filters import one_of, parse_filter
-from runcap.reports._periods import Period, Unit
+from runcap.reports._periods import ReportPeriod, Unit
 from runcap.reports._report import TIMES, label_of, parse_groupings
 from runcap.store import SORTS
 
 PAGE_ROWS = 50
 FILTERS = ("q", "label", "without", "model", "calls", "status", "reason", "scope", "since", "until")
 
-_REPEATABLE = ("label", "without", "status")
+_REPEATABLE = ("label", "without", "status", "except")
 _PARAMETERS = {
     "/": (*FILTERS, "by"),
     "/runs": (*FILTERS, "sort", "page"),
-    "/spend": (*FILTERS, "by", "skip", "page"),
+    "/spend": (*FILTERS, "by", "except", "page"),
     "/limits": ("label", "page"),
     "/balances": ("q", "label", "page"),
     "/alerts": ("label", "kind", "page"),
@@ -59,10 +59,10 @@ class View:
             self.wanted = parse_filter(now, zone, **filters | {"since": self.since}, prefix="")
             self.sort = one_of("sort", self.get("sort") or "newest", SORTS)
             self.by = self._grouping()
-            self.page, self.skip = self._number("page", 1), self._number("skip", 0)
+            self.left_out, self.page = self._left_out(), self._page()
         except UsageError as error:
             raise BadAddress(error) from None
-        self.period = Period(self.wanted.since, self.wanted.until, zone)
+        self.period = ReportPeriod(self.wanted.since, self.wanted.until, zone)
 
     def _read(self, query: Iterable[tuple[str, str]]) -> None:
         known = _PARAMETERS.get(self.path, ("page",))
@@ -81,10 +81,18 @@ class View:
             raise UsageError(f"by takes {times}model or one label's name; got {self.get('by')!r:.80}.")
         return names[0] if names else None
 
-    def _number(self, name: str, least: int) -> int:
-        text = self.get(name) or str(least)
-        if not (text.isdecimal() and len(text) < 8 and int(text) >= least):
-            raise UsageError(f"{name} takes a whole number from {least} to 9,999,999; got {text!r:.80}.")
+    def _left_out(self) -> list[str]:
+        """The rows that `except` names. Each is written NAME=VALUE, so that it can name the empty value."""
+        prefix = _row_prefix(self.by or "")
+        for text in self.all("except"):
+            if not (self.by and text.startswith(prefix)):
+                raise UsageError(f"except names a row of by, as in by=user&except=user=u1; got {text!r:.80}.")
+        return [text.removeprefix(prefix) for text in self.all("except")]
+
+    def _page(self) -> int:
+        text = self.get("page") or "1"
+        if not (text.isdecimal() and len(text) < 8 and int(text) >= 1):
+            raise UsageError(f"page takes a whole number from 1 to 9,999,999; got {text!r:.80}.")
         return int(text)
 
     def get(self, name: str) -> str | None:
@@ -110,7 +118,7 @@ class View:
         merged: dict[str, Change] = {
             **self._given,
             "page": None,
-            "skip": None,
+            "except": None,
             "since": self.since,
             **changes,
         }
@@ -134,7 +142,7 @@ class View:
         return self.to(path, since=self.get("since"), by=by, q=q)
 
     def to_page(self, page: int) -> str:
-        return self.to(page=page if page > 1 else None, skip=self.skip)
+        return self.to(page=page if page > 1 else None, **{"except": self.all("except")})
 
     def only(self, by: str, value: str) -> dict[str, Change]:
         """The changes that narrow this view to one model, or to one value of a label."""
@@ -142,8 +150,16 @@ class View:
             return {"model": value}
         if value and "=" in label:  # NAME=VALUE cannot spell this name, but the search finds the value
             return {"q": value}
-        name, added = ("label", f"{label}={value}") if value else ("without", label)
-        return {name: list(dict.fromkeys([*self.all(name), added]))}
+        # A run that tenants share can show another value than the one that this view asks for.
+        labels = dict(self.wanted.labels) | {label: value}
+        return {
+            "label": [f"{name}={one}" for name, one in labels.items() if one],
+            "without": [name for name, one in labels.items() if not one],
+        }
+
+    def all_but(self, by: str, values: Iterable[str]) -> dict[str, Change]:
+        """The changes that make `/spend` list every model, or every value of a label, except these."""
+        return {"by": by, "except": [_row_prefix(by) + value for value in values]}
 
     def within(self, starts: float, ends: float) -> dict[str, Change]:
         """The changes that narrow this view to the part of its period that lies between two times."""
@@ -187,6 +203,10 @@ class View:
         local = self.period.local(day_of if is_midnight else time)
         year = "" if local.year == self.period.local(self.now).year else f", {local.year}"
         return f"{local:%b} {local.day}{year}" + ("" if is_midnight else f" {local:%H:%M}")
+
+
+def _row_prefix(by: str) -> str:
+    return f"{label_of(by) or by}="
 
 
 def address(path: str, pairs: Sequence[tuple[str, str]] = ()) -> str:
