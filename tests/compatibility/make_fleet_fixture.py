@@ -1,6 +1,7 @@
 """Writes what a fleet leaves in a store of the present format, on SQLite and on PostgreSQL.
 
-That is a tripped latch, a paused job, a queued job and a stopped run. Existing files are never replaced.
+That is a tripped latch, a paused job, a queued job and a stopped run. From format 2 on, it is also a stored
+limit, credit, a gateway's key and a run that waits for approval. Existing files are never replaced.
 Run it with `tests` on PYTHONPATH, and for an earlier format that version's `src` too.
 """
 
@@ -14,7 +15,7 @@ from contextlib import chdir, closing
 from pathlib import Path
 
 from postgres_server import PostgresServer, binaries
-from support import wait_until
+from support import cli, wait_until
 
 import runcap
 from runcap.jobs import Worker
@@ -32,6 +33,25 @@ def read(page: int) -> str:
 agent = runcap.Agent("claude-opus-5-5", [read], name="fleet")
 brief = runcap.Agent("claude-opus-5-5", [read], name="fleet", budget=runcap.Budget(steps=1))
 '''
+paid = []
+
+
+def careful_agent():
+    @runcap.tool(side_effect=True, approval=True)
+    def pay(cents: int) -> str:
+        """Pay a bill."""
+        paid.append(cents)
+        return "Paid."
+
+    return runcap.Agent("claude-opus-5-5", [pay], name="careful")
+
+
+def add_format_2(fake):
+    runcap.set_limit({"customer": "acme"}, 0, "month", starts="2026-01-31")
+    runcap.add_credit({"customer": "acme"}, 5, key="invoice-1")
+    assert cli("keys", "create", "ada-laptop", "--label", "user=ada").returncode == 0
+    fake.script = ToolCall("pay", {"cents": 5})
+    assert careful_agent().run("Pay", key="waiting", labels={"customer": "acme"}).status == "waiting"
 
 
 def fill(folder):
@@ -53,6 +73,8 @@ def fill(folder):
         worker.stop()
         thread.join()
         runcap.submit("fleet:agent", "Wait for a worker", key="queued", labels={"user": "bo"})
+        if len(MIGRATIONS) >= 2:
+            add_format_2(fake)
     with open_store().database.transaction() as tx:
         tx.run("DELETE FROM owners")  # These name the machine.
     close_stores()

@@ -1,4 +1,4 @@
-"""Stores that earlier versions wrote open whole, and their runs go on."""
+"""Stores of every format open whole, and their runs go on."""
 
 import runpy
 import shutil
@@ -23,8 +23,9 @@ def store(request, on_sqlite, tmp_path):
     return shutil.copy(request.param, tmp_path / "runcap.db")
 
 
-def test_every_earlier_format_has_a_fixture():
-    assert {path.stem for path in FIXTURES} >= {f"format-{n}" for n in range(1, len(MIGRATIONS))}
+@pytest.mark.parametrize("name", ["format-{}.db", "fleet-{}.db", "fleet-{}.sql"])
+def test_every_format_has_its_fixtures(name):
+    assert all((HERE / name.format(number + 1)).exists() for number in range(len(MIGRATIONS)))
 
 
 def test_once_opened_it_has_the_tables_of_a_new_store(store, tmp_path, monkeypatch):

@@ -6,16 +6,19 @@ import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from support import cli, json_lines, python
 
-from runcap._settings import load_settings
+import runcap
+from runcap._settings import load_settings, settings_files
 from runcap.jobs import _pauses
 from runcap.store import open_store
 
 HERE = Path(__file__).parent
+FLEETS = sorted(HERE.glob("fleet-*.db"))
 MAKER = runpy.run_path(HERE / "make_fleet_fixture.py")
 OPEN = """
     import sys, runcap.store
@@ -25,7 +28,7 @@ OPEN = """
 """
 
 
-@pytest.fixture(params=sorted(HERE.glob("fleet-*.db")), ids=lambda path: path.stem)
+@pytest.fixture(params=FLEETS, ids=lambda path: path.stem)
 def old_store(request, each_store, configure, monkeypatch, clock):
     if each_store == "sqlite":
         shutil.copy(request.param, os.environ["RUNCAP_STORE"])
@@ -35,11 +38,12 @@ def old_store(request, each_store, configure, monkeypatch, clock):
         connection = pytest.importorskip("psycopg").connect(os.environ["RUNCAP_STORE"], autocommit=True)
         connection.execute(request.param.with_suffix(".sql").read_text() + "SET search_path = runcap")
     with closing(connection):
+        [(calls,)] = connection.execute("SELECT count(*) FROM calls").fetchall()
         clock.advance(connection.execute("SELECT max(submitted) FROM jobs").fetchone()[0] - clock.now())
     Path("fleet.py").write_text(MAKER["AGENT"])
     configure(MAKER["SETTINGS"].format(calls=9))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
+    yield calls
     sys.modules.pop("fleet", None)
 
 
@@ -50,10 +54,13 @@ def test_a_fleet_goes_on_where_it_was(old_store, provider, command):
     for process in processes:
         process.stdout.readline()
     os.close(write), os.close(read)
-    assert [process.communicate(timeout=120)[0] for process in processes] == ["4\n"] * 3
+    assert [process.communicate(timeout=120)[0] for process in processes] == [f"{old_store}\n"] * 3
 
-    # The tripwire has since moved and been raised, and it is still tripped.
+    # The tripwire has since moved, and it is still tripped. A latch of format 1 binds one of any size.
     store, agent = open_store(), runpy.run_path("fleet.py")["agent"]
+    [settings], [latch] = settings_files(), store.ledger.latches()
+    raised = settings.read_text()
+    settings.write_text(raised.replace("calls = 9", f"calls = {latch.calls or 9}"))
     assert agent.run("Go", labels={"user": "ada"}).scope == "limit:day:user=ada"
     limits = {
         one["name"]: one for one in json_lines(command("limits", "--json").out) if one["kind"] == "limit"
@@ -62,11 +69,26 @@ def test_a_fleet_goes_on_where_it_was(old_store, provider, command):
     assert _pauses.lift_those_over(store, load_settings(), None)
     assert store.jobs.unfinished() == {"paused": 1, "waiting": 1} and not provider.requests
 
+    settings.write_text(raised)
     resumed = agent.resume(store.runs.find("stopped").id, steps=5)
     assert resumed.status == "completed" and provider.requests[0].tool_results[0].text == "Page 1 says 7."
     command("reset")
     assert cli("worker", "--drain", "--concurrency", 1, timeout=300).returncode == 0
     assert [store.jobs.state_of("fleet", key) for key in ("paused", "queued")] == ["done", "done"]
+
+
+@pytest.mark.parametrize("old_store", FLEETS[1:], ids=lambda path: path.stem, indirect=True)
+def test_limits_credit_keys_and_approvals_are_all_there(old_store, provider, command):
+    customer, waiting = {"customer": "acme"}, open_store().runs.find("waiting")
+    assert runcap.remaining(customer).credit_usd == 5 - Decimal(waiting.spent_nanos) / 10**9 < 5
+    assert not runcap.add_credit(customer, 5, key="invoice-1")
+    assert [key["name"] for key in json_lines(command("keys", "--json").out)] == ["ada-laptop"]
+
+    agent = MAKER["careful_agent"]()
+    [call] = agent.resume(waiting.id).pending
+    MAKER["paid"].clear()
+    assert agent.resume(waiting.id, approve=[call.call_id]).status == "completed"
+    assert MAKER["paid"] == [5]
 
 
 def test_a_running_process_of_format_1_still_finds_its_tables(on_sqlite, tmp_path):
