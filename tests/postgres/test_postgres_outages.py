@@ -2,8 +2,11 @@
 
 import asyncio
 import itertools
+import os
+import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -13,7 +16,7 @@ from support import agent_on, wait_until
 
 import runcap
 from runcap.store import open_store
-from runcap.testing import ToolCall
+from runcap.testing import Reply, ToolCall
 
 psycopg = pytest.importorskip("psycopg")
 from runcap.store import _postgres  # noqa: E402
@@ -68,7 +71,7 @@ def test_database_blink(fake, postgres_server, refused, crash):
 @pytest.mark.parametrize("arrives", [False, True])
 def test_a_connection_may_break_at_any_trip_of_an_agents_run(fake, monkeypatch, arrives):
     """One trip of each run breaks, before or after the server has acted on it."""
-    send, ran = _postgres._Link.send, []
+    send, ran = _postgres.Link.send, []
 
     @runcap.tool(side_effect=True)
     def pay() -> str:
@@ -87,7 +90,7 @@ def test_a_connection_may_break_at_any_trip_of_an_agents_run(fake, monkeypatch, 
     fake.script = lambda request: "Done." if request.tool_results else ToolCall("pay", {})
     agent = agent_on(tools=[pay])
     usd = agent.run("Go").usd
-    monkeypatch.setattr(_postgres._Link, "send", breaking)
+    monkeypatch.setattr(_postgres.Link, "send", breaking)
     for broken in itertools.count():
         trips = itertools.count()
         result = agent.run("Go")
@@ -134,3 +137,32 @@ def test_a_wait_for_a_lock_can_be_cancelled(fake, on_postgres):
     with psycopg.connect(on_postgres) as other:
         asyncio.run(main(other))
     assert len(fake.requests) == 1
+
+
+def test_a_hold_is_on_the_disk_before_its_call_is_sent(fake, postgres_server):
+    """The server's own flushing is stopped, so only the caller's commit can have saved the hold."""
+    answer = threading.Event()
+    fake.script = Reply("Paid for.", gate=answer)
+    rows = open_store().database.rows
+    [(writer,)] = rows("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+
+    def stop_writer():
+        """It must be asleep, or it might hold a lock that the commit needs."""
+        os.kill(writer, signal.SIGCONT)
+        time.sleep(0.01)
+        os.kill(writer, signal.SIGSTOP)
+        return rows("SELECT wait_event_type FROM pg_stat_activity WHERE pid = ?", (writer,)) == [
+            ("Activity",)
+        ]
+
+    with runcap.cap(usd=1) as run, ThreadPoolExecutor() as pool:
+        open_store().lease.close()  # Its commits would save the hold too.
+        wait_until(stop_writer)
+        call = pool.submit(post, run.guard(bare()))
+        fake.wait_for_requests(1)
+        os.kill(writer, signal.SIGKILL)
+        with postgres_server.stopped(crash=True):
+            pass
+        kept = [one.outcome for one in run.calls]
+        answer.set()
+        assert call.result().is_success and kept == ["pending"]

@@ -272,7 +272,7 @@ def blocked_loops(on_postgres, monkeypatch):
         return call
 
     for name in ("__init__", "send"):
-        monkeypatch.setattr(_postgres._Link, name, watched(getattr(_postgres._Link, name)))
+        monkeypatch.setattr(_postgres.Link, name, watched(getattr(_postgres.Link, name)))
     return stacks
 
 

@@ -212,4 +212,5 @@ def _attempt(database: Database, batch: Sequence[Operation[Any]]) -> list[tuple[
         books = Books(tx, [operation.footprint for operation in batch])
         outcomes = [operation.apply(books) for operation in batch]
         books.write()
+        tx.unlock_early()
         return outcomes

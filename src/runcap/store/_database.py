@@ -42,6 +42,12 @@ class Transaction(Reader, Protocol):
     def lock(self, name: str, *, shared: bool = False) -> None:
         """Lock what has no row yet, until the transaction ends."""
 
+    def unlock_early(self) -> None:
+        """Let others have the locks while the commit waits for the disk. The caller still waits for that.
+
+        Whoever builds on this transaction's writes commits later, so no crash can keep theirs and lose these.
+        """
+
 
 class Database(Reader, Protocol):
     name: str

@@ -5,13 +5,10 @@ whose result nobody needs therefore travel with the next one that has a result, 
 values quoted by libpq. Nothing is kept in a session: settings and locks end with their transaction.
 """
 
-import functools
 import hashlib
 import os
 import queue
 import re
-import secrets
-import selectors
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -19,11 +16,12 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
-from psycopg import adapt, conninfo, pq
+from psycopg import conninfo
 
 from runcap._errors import Stopped, UsageError
 from runcap._io import Waiting, current_waiting
 from runcap.store._database import Clock, Reader, Row, Transaction, Values, unusable
+from runcap.store._libpq import LOOK_SECONDS, Link
 from runcap.store._patience import Patience, RolledBack, retried
 from runcap.store._schema import MIGRATIONS, Step, apply_steps, pending_steps
 from runcap.store._spool import BATCH_ROWS, spooled
@@ -45,7 +43,6 @@ OUTAGE_SECONDS = 15
 SPARE_SECONDS = 5
 """A connection that has been idle this long is closed, unless it is the last, so that others may have it."""
 _RECONNECT_SECONDS = 0.2
-_LOOK_SECONDS = 0.1
 # libpq gives no code for a failed connection. In another language, these are reported after the wait.
 _MISCONFIGURED = re.compile(
     r"password|does not exist|pg_hba|host name|resolve host|permission denied|invalid"
@@ -61,6 +58,8 @@ _MARK = (
     "INSERT INTO commits VALUES (?, ?, date_part('epoch', now()))"
     " ON CONFLICT (link) DO UPDATE SET number = excluded.number, time = excluded.time"
 )
+_FLUSH = f"UPDATE {SCHEMA}.commits SET time = time WHERE link = ?"
+"""The server writes its log in order, so the commit of this write makes all before it durable."""
 _FORGET_OLD_MARKS = (
     "DELETE FROM commits WHERE link IN"
     " (SELECT link FROM commits WHERE time < date_part('epoch', now()) - 3600 FOR UPDATE SKIP LOCKED)"
@@ -97,80 +96,6 @@ def _in_dialect(sql: str) -> str:
     return re.sub(r"\bTEXT\b", 'TEXT COLLATE "C"', sql.replace("{compact}", ""))
 
 
-class _Number(adapt.Loader):
-    """`sum()` of integers is a `numeric` here. The rules expect what SQLite gives."""
-
-    def load(self, data: Any) -> int | float:
-        text = bytes(data)
-        return int(text) if text.lstrip(b"-").isdigit() else float(text)
-
-
-@functools.lru_cache(maxsize=512)
-def _template(sql: str) -> bytes:
-    """A `%s` for every `?` outside quotes."""
-    return re.sub(r"('[^']*')|\?", lambda match: match[1] or "%s", sql.replace("%", "%%")).encode()
-
-
-class _Link:
-    """One connection. It is driven through libpq, since psycopg would wait for a frozen server for ever."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._connection = psycopg.connect(autocommit=True, **settings)
-        self._connection.adapters.register_loader("numeric", _Number)
-        self._pq = self._connection.pgconn
-        self._values = adapt.Transformer(self._connection)
-        self.name = f"commit:{secrets.token_hex(8)}"
-        self.commits = 0
-        self.idle_since = 0.0
-
-    @property
-    def is_broken(self) -> bool:
-        return self._pq.status != pq.ConnStatus.OK
-
-    @property
-    def is_idle(self) -> bool:
-        return self._pq.transaction_status == pq.TransactionStatus.IDLE
-
-    def send(self, statements: list[tuple[str, Values]], is_over: Callable[[], bool]) -> list[list[Row]]:
-        """One round trip. Returns the rows of each statement. `is_over` says when to stop waiting."""
-        self._pq.send_query(b";".join(self._bound(*statement) for statement in statements))
-        while self._pq.flush():
-            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, is_over)
-        results: list[pq.abc.PGresult] = []
-        while True:
-            while self._pq.is_busy():
-                self._wait(selectors.EVENT_READ, is_over)
-            if (result := self._pq.get_result()) is None:
-                return [self._rows(result) for result in results]
-            results.append(result)
-
-    def _bound(self, sql: str, values: Values) -> bytes:
-        quote = self._values.as_literal
-        return _template(sql) % tuple(
-            b"NULL" if value is None else quote(int(value) if isinstance(value, bool) else value)
-            for value in values
-        )
-
-    def _wait(self, events: int, is_over: Callable[[], bool]) -> None:
-        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
-            selector.register(self._pq.socket, events)
-            while not selector.select(_LOOK_SECONDS):
-                if is_over():
-                    raise TimeoutError("its server does not answer")
-        self._pq.consume_input()
-
-    def _rows(self, result: pq.abc.PGresult) -> list[Row]:
-        if result.status == pq.ExecStatus.COMMAND_OK:
-            return []
-        if result.status != pq.ExecStatus.TUPLES_OK:
-            raise psycopg.errors.error_from_result(result)
-        self._values.set_pgresult(result)
-        return self._values.load_rows(0, result.ntuples, tuple)
-
-    def close(self) -> None:
-        self._connection.close()
-
-
 class _Pool:
     """Connects on demand.
 
@@ -183,7 +108,7 @@ class _Pool:
         self.pid = os.getpid()
         self.patience = patience
         self._settings = settings
-        self._idle: list[_Link] = []
+        self._idle: list[Link] = []
         self._failure = "its server does not answer"
         self._thread = threading.local()
         # Unlike a semaphore, this queue may be used by a finalizer that interrupts its own thread.
@@ -202,7 +127,7 @@ class _Pool:
             return
         while True:
             with suppress(queue.Empty):
-                self._turns.get(timeout=_LOOK_SECONDS)
+                self._turns.get(timeout=LOOK_SECONDS)
                 break
             if self.patience.is_over(waiting, STATEMENT_SECONDS):
                 raise TimeoutError(f"all {POOL_SIZE} connections are waiting for its server")
@@ -213,7 +138,7 @@ class _Pool:
             self._thread.has_turn = False
             self._turns.put(None)
 
-    def take(self, waiting: Waiting) -> _Link:
+    def take(self, waiting: Waiting) -> Link:
         """An idle connection or a new one, whichever comes first while the server takes no new ones."""
         connect_at = 0.0
         while True:
@@ -223,7 +148,7 @@ class _Pool:
                 if self.patience.has_just_run_out and self.patience.is_over(waiting, OUTAGE_SECONDS):
                     raise TimeoutError(self._failure)
                 try:
-                    return _Link(self._settings)
+                    return Link(self._settings)
                 except psycopg.OperationalError as error:
                     self._failure = str(error)
                     if _MISCONFIGURED.search(self._failure) or self.patience.is_over(waiting, OUTAGE_SECONDS):
@@ -231,7 +156,7 @@ class _Pool:
                 connect_at = time.monotonic() + _RECONNECT_SECONDS
             self.patience.nap(waiting)
 
-    def give_back(self, link: _Link) -> None:
+    def give_back(self, link: Link) -> None:
         if not link.is_idle or len(self._idle) >= POOL_SIZE:
             return link.close()
         link.idle_since = time.monotonic()
@@ -261,10 +186,11 @@ class _Transaction:
     def __init__(self, pool: _Pool, waiting: Waiting, bulk: bool = False) -> None:
         self._pool = pool
         self._waiting = waiting
-        self._link: _Link | None = None
+        self._link: Link | None = None
         self._now = Clock.injected() if Clock.injected else None
         self._seconds = BULK_SECONDS if bulk else STATEMENT_SECONDS
         self._unsent: list[tuple[str, Values]] = []
+        self._unlocks_early = False
         self._answers: dict[int, list[list[Row]]] = {}
         """Where the rows of an unsent query go, by its place among the unsent statements."""
         self._begin = (
@@ -305,6 +231,10 @@ class _Transaction:
     def lock(self, name: str, *, shared: bool = False) -> None:
         self.run(*_lock_statement(name, shared))
 
+    def unlock_early(self) -> None:
+        self.run("SET LOCAL synchronous_commit = off")
+        self._unlocks_early = True
+
     def send(self, *statements: tuple[str, Values], can_cancel: bool = True) -> list[list[Row]]:
         batch, answers, self._unsent, self._answers = [*self._unsent, *statements], self._answers, [], {}
         if self._link is None:
@@ -334,7 +264,7 @@ class _Transaction:
             patience.nap(self._waiting)
 
     def _trip(
-        self, link: _Link, batch: list[tuple[str, Values]], is_over: Callable[[], bool]
+        self, link: Link, batch: list[tuple[str, Values]], is_over: Callable[[], bool]
     ) -> list[list[Row]]:
         try:
             return link.send(batch, is_over)
@@ -355,19 +285,20 @@ class _Transaction:
             self.run(_FORGET_OLD_MARKS)
         link.commits += 1
         try:
-            self.send((_MARK, (link.name, link.commits)), ("COMMIT", ()), can_cancel=False)
+            flush = [(_FLUSH, (link.name,))] if self._unlocks_early else []
+            self.send((_MARK, (link.name, link.commits)), ("COMMIT", ()), *flush, can_cancel=False)
         except _Aborted:
             if not (link.is_broken and self._has_committed(link)):
                 raise
         self._pool.patience.note_progress()
 
-    def _has_committed(self, link: _Link) -> bool:
+    def _has_committed(self, link: Link) -> bool:
         for _ in range(_PROBES):
             with suppress(_Aborted), closing(_Transaction(self._pool, Waiting(time.monotonic()))) as probe:
                 probe.lock(link.name)  # The broken connection's transaction holds it until its end.
-                return probe.rows("SELECT number FROM commits WHERE link = ?", (link.name,)) == [
-                    (link.commits,)
-                ]
+                mark = probe.soon("SELECT number FROM commits WHERE link = ?", (link.name,))
+                probe.send((_FLUSH, (link.name,)), ("COMMIT", ()))
+                return list(mark) == [(link.commits,)]
         raise TimeoutError("its server keeps closing connections")
 
     def close(self) -> None:

@@ -226,3 +226,6 @@ class _Transaction:
 
     def lock(self, name: str, *, shared: bool = False) -> None:
         pass
+
+    def unlock_early(self) -> None:
+        pass
