@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
-from guarded import bare, holds, post
+from guarded import bare, body, holds, post
 from support import python, wait_until
 
 import runcap
@@ -144,3 +144,21 @@ def test_a_kill_in_the_middle_of_a_batch_leaves_all_of_it_or_none(fake, kind, mo
         assert len(outcomes) == 10
         assert outcomes.count("ok") >= size if is_committed else outcomes.count("crashed") >= size
     assert run.usd >= sum(request.usd for request in fake.requests[1:]) and not holds()
+
+
+def test_a_stream_that_is_collected_on_the_ledgers_own_thread_is_settled_later(fake, monkeypatch):
+    """The collector may close a dropped stream on any thread, also between two batches."""
+    batches, serve_queue = open_store().ledger._batches, _batches.Batches._serve_queue
+    monkeypatch.setattr(_batches.Batches, "_is_idle", False)
+    with runcap.cap(usd=1) as run:
+        http = bare()
+        dropped = [http.send(http.build_request("POST", "/v1/messages", json=body(stream=True)), stream=True)]
+
+        def collecting(self):
+            while dropped:
+                dropped.pop().read()
+            serve_queue(self)
+
+        monkeypatch.setattr(_batches.Batches, "_serve_queue", collecting)
+        assert post(http).is_success and batches._signals
+    assert (run.steps, holds()) == (2, [])

@@ -97,10 +97,6 @@ async def hold(
         seconds = min(wait_seconds, _OWN_HOLD_WAIT_SECONDS) if waiter.waits_for_itself else wait_seconds
         return min(moved + seconds, began + wait_seconds * _LONGEST_QUEUE_WAITS) - time.monotonic()
 
-    def crowd() -> Crowd | None:
-        others = waiter.crowd() if patient else None
-        return others._replace(ahead=frozenset()) if others and not keeps_order else others
-
     try:
         while True:
             if (left := run.seconds_left()) is not None and left <= 0:
@@ -109,6 +105,9 @@ async def hold(
             if patient and keeps_order and not waiter.has_turn:
                 await waiter.sleep(min(seconds, left or seconds))
                 continue
+            crowd = waiter.crowd() if patient else None
+            if crowd and not keeps_order:
+                crowd = crowd._replace(ahead=frozenset())
             answer = await _try(run, io, quote(), call_id, crowd)
             if isinstance(answer, Hold):
                 return answer
@@ -161,7 +160,7 @@ def _do_chores(run: LiveRun) -> None:
 
 
 async def _try(
-    run: LiveRun, io: IO, claim: Claim, call_id: str, crowd: Callable[[], Crowd | None]
+    run: LiveRun, io: IO, claim: Claim, call_id: str, crowd: Crowd | None
 ) -> Hold | Wait | Count | SearchLess | Refuse:
     """One transaction. A refusal is returned, not raised, so that the stop which it records is committed."""
     store, lease, client = run.store, run.store.lease, claim.clients_hold
@@ -174,7 +173,7 @@ async def _try(
         run.row = position.runs[0]
         run.check_owner(run.row)
         run.see(position.runs)
-        verdict = decide(position, claim.demand, crowd())
+        verdict = decide(position, claim.demand, crowd)
         if isinstance(verdict, Refuse):
             # The stop is what shows that a run waits, and its end is what the waiting call looks for.
             waits = run.waits_out(verdict.stop)

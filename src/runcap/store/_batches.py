@@ -33,10 +33,14 @@ MOST_OPERATIONS = 128
 """In one transaction. This bounds the number of its locks, and how long other processes wait for them."""
 _LOOK_SECONDS = 0.25
 _AT_ONCE_SECONDS = 1
+"""A batch that fails sooner than this has not waited for the store, so to try again costs little."""
 
 
 class Operation(Generic[T]):
-    """`act` may be called more than once, and on another thread. If it raises `Stopped`, only it fails."""
+    """`act` may be called more than once, and on another thread, so it must wait for no lock of its caller's.
+
+    If it raises `Stopped`, the rest of its batch goes on.
+    """
 
     def __init__(self, footprint: Footprint, act: Callable[[Books], T]) -> None:
         self.footprint = footprint
@@ -48,6 +52,7 @@ class Operation(Generic[T]):
         self.wakeup: Wakeup | None = None
         self._act = act
         self._fate: dict[None, bool] = {}
+        """Whether it is made. The first to say so decides, since `setdefault` is atomic."""
 
     def withdraw(self) -> bool:
         """Make sure that it is never made. Returns False if it is too late for that."""
@@ -65,6 +70,10 @@ class Operation(Generic[T]):
             self.wakeup.set()
 
 
+class _ThreadState(threading.local):
+    is_serving = False
+
+
 class Batches:
     """This process's way into one ledger."""
 
@@ -75,18 +84,15 @@ class Batches:
         self._gathered: dict[asyncio.AbstractEventLoop, list[Operation[Any]]] = {}
         self._turn = threading.Lock()
         """Held while a batch is served."""
-        self._server = 0
-        """The thread that holds the turn."""
+        self._here = _ThreadState()
         self._signals: queue.SimpleQueue[bool] | None = None
         """Tells the thread that serves the queue to go on, or to end."""
 
     async def make(self, io: IO, operation: Operation[T]) -> T:
         """If the caller is cancelled, the operation is either made or withdrawn before this returns."""
         try:
-            if self._database.is_in_use_here or (
-                self._turn.locked() and self._server == threading.get_ident()
-            ):
-                # A finalizer has interrupted a transaction, for whose end it would wait in vain.
+            if self._here.is_serving or self._database.is_in_use_here:
+                # A finalizer has interrupted work on the store, for whose end it would wait in vain.
                 raise unusable(self._database.name, "this thread is in the middle of using it", "Try again.")
             if not io.is_async and self._is_idle:
                 self._in_turn(partial(self._serve, [operation]))
@@ -164,6 +170,7 @@ class Batches:
         return signals.put(True) if signals.empty() else None
 
     def _keep(self, signals: queue.SimpleQueue[bool]) -> None:
+        self._here.is_serving = True
         while signals.get():
             self._serve_queue()
 
@@ -177,12 +184,13 @@ class Batches:
             self._in_turn(serve_next)
 
     def _in_turn(self, serve: Callable[[], None]) -> None:
-        with self._turn:
-            try:
-                self._server = threading.get_ident()
+        was_serving = self._here.is_serving
+        try:
+            self._here.is_serving = True
+            with self._turn:
                 serve()
-            finally:
-                self._server = 0
+        finally:
+            self._here.is_serving = was_serving
 
     def _serve(self, batch: Sequence[Operation[Any]]) -> None:
         """A batch waits for a locked store as long as its latest operation would have waited alone."""
