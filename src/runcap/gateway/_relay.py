@@ -104,6 +104,10 @@ class Relay:
             if self._stream is None and self._early is None:
                 return refusal(protocol, stop)
             return await self._fail_in_stream(*describe(stop), is_stop=stop.reason != Reason.BREAKER)
+        finally:
+            # These refer back to us, and the parsed body would stay until the next garbage collection.
+            if attempt := self._attempt:
+                self._attempt = attempt.after_settling = None
 
     async def unmetered(self, body: bytes | None = None) -> web.StreamResponse:
         """A free endpoint, or one that a setting lets pass. Uploads and downloads are never held whole."""
