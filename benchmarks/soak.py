@@ -2,6 +2,7 @@
 
     python benchmarks/soak.py [--jobs 500] [--workers 4] [--seed 1] [--seconds 900]
 
+Beside the workers, a service with many callers shares the cap, and keeps dying in the middle of a batch.
 The shared cap is too small for the work. Each time that it pauses the queue, the provider's own bill is
 checked against it, and it is raised. Exits 1 if a check fails or the time is up.
 """
@@ -23,7 +24,7 @@ import psutil
 import psycopg
 
 from runcap.jobs import submit
-from runcap.store import close_stores
+from runcap.store import close_stores, open_store
 from runcap.testing import FakeProvider, Fault, Reply, ToolCall
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -63,7 +64,52 @@ agent = runcap.Agent(
     request={"max_tokens": 1000, "timeout": 3},
 )
 '''
+SERVICE = """
+import asyncio, contextlib, os, random, signal, time
+
+import anthropic
+
+import runcap
+from runcap.store import _batches, _books
+
+write, end, born, is_doomed = _books.Books.write, _batches.Operation.end, time.monotonic(), []
+
+
+def die(when):
+    print(when, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def writing(books):
+    write(books)
+    if len(books.calls) >= 4 and time.monotonic() > born + 3:
+        books._tx.rows("SELECT 1")  # The server has now had every write.
+        is_doomed.append(True) if random.random() < 0.5 else die("before")
+
+
+def ending(*arguments):
+    die("after") if is_doomed else end(*arguments)
+
+
+async def caller(client):
+    while True:
+        with contextlib.suppress(runcap.Stopped, anthropic.APIError):
+            async with runcap.cap(usd=1, labels={"feature": "service"}):
+                message = {"role": "user", "content": "service"}
+                await client.messages.create(model="cheap", max_tokens=300, messages=[message])
+        await asyncio.sleep(1 - time.time() % 1)  # so that they come together
+
+
+async def main():
+    client = runcap.guard(anthropic.AsyncAnthropic(max_retries=0))
+    await asyncio.gather(*(caller(client) for _ in range(16)))
+
+
+_books.Books.write, _batches.Operation.end = writing, ending
+asyncio.run(main())
+"""
 SETTINGS = """
+prices.cheap = {{ input = 0.1, output = 0.5 }}
 [[limits]]
 per = "month"
 usd = {cap}
@@ -92,6 +138,8 @@ class Model:
     def __call__(self, request):
         content = request.body["messages"][0]["content"]
         job = content if isinstance(content, str) else content[0]["text"]
+        if job == "service":
+            return "Done."
         if job.startswith("poison"):
             return Fault.status(400)
         sends = [result.is_error for result in request.tool_results if result.name == "send"]
@@ -119,6 +167,7 @@ class Soak:
         """Each cap, and the provider's bill when it was last in force."""
         self.cap = Decimal(0)
         self.workers = []
+        self.service = None
 
     def ask(self, sql):
         with psycopg.connect(self.server.url(), options="-c search_path=runcap,public") as connection:
@@ -131,12 +180,24 @@ class Soak:
 
     def is_paused_by_this_cap(self):
         pauses = self.ask("SELECT fingerprint FROM pauses WHERE scope = 'limit:month'")
-        return any(Decimal(usd) == self.cap for (terms,) in pauses for usd in terms.split()[1:2])
+        return any(int(nanos) == self.cap * 10**9 for (one,) in pauses for nanos in one.split()[1:2])
 
     def start_worker(self):
         with open("workers.log", "a") as log:
             command = [sys.executable, "-m", "runcap", "worker"]
             self.workers.append(subprocess.Popen(command, stdout=log, stderr=log))
+
+    def keep_service_up(self):
+        if self.service and self.service.poll() is None:
+            return
+        if self.service:
+            when = self.service.communicate()[0].strip()
+            self.events[
+                f"batches killed {when} their commit" if when else "services that exited unasked"
+            ] += 1
+        with open("workers.log", "a") as log:
+            command = [sys.executable, "-c", SERVICE]
+            self.service = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
 
     def kill_one(self):
         """A worker that is running a job, or one of its slots."""
@@ -163,6 +224,7 @@ class Soak:
         give_up, kill_at = time.monotonic() + self.options.seconds, 0
         while time.monotonic() < give_up:
             time.sleep(0.25)
+            self.keep_service_up()
             states = Counter(dict(self.ask("SELECT state, count(*) FROM jobs GROUP BY state")))
             ended = states["done"] + states["dead"]
             if ended == self.options.jobs:
@@ -181,6 +243,9 @@ class Soak:
         return False
 
     def stop_workers(self):
+        if self.service:
+            self.service.kill()
+            self.service.communicate()
         for worker in self.workers:
             worker.terminate()
         for worker in self.workers:
@@ -190,11 +255,12 @@ class Soak:
                 worker.kill()
 
     def checks(self):
+        open_store().lease.reap(force=True)  # as the next command would, for the service's last holds
         bill, jobs = self.provider.bill, self.options.jobs
         endings = self.ask("SELECT key, state FROM endings")
         dead = self.ask("SELECT key, reason FROM jobs WHERE state = 'dead'")
         poison = {key for key, _ in endings if key.startswith("poison")}
-        [(completed,)] = self.ask("SELECT count(*) FROM runs WHERE status = 'completed'")
+        [(completed,)] = self.ask("SELECT count(*) FROM runs WHERE status = 'completed' AND kind = 'agent'")
         sent = Counter(Path("sent.txt").read_text().split())
         [(unknown,)] = self.ask("SELECT count(*) FROM tool_calls WHERE name = 'send' AND state = 'unknown'")
         [(holds, nanos)] = self.ask("SELECT count(owner), sum(nanos) FROM calls")
@@ -218,14 +284,20 @@ class Soak:
             ", ".join(f"{count} {event}" for event, count in sorted(self.events.items())): bool(
                 self.events["workers killed"]
                 and self.events["database crashes"]
+                and self.events["batches killed before their commit"]
+                and self.events["batches killed after their commit"]
                 and not self.events["workers that exited unasked"]
+                + self.events["services that exited unasked"]
             ),
         }
 
 
 def soak_in_this_folder(options):
     model = Model(options.seed)
-    with PostgresServer(durable=True) as server, FakeProvider(model) as provider:
+    with (
+        PostgresServer(durable=True) as server,
+        FakeProvider(model, prices={"cheap": (0.1, 0.5)}) as provider,
+    ):
         own = {"RUNCAP_STORE": server.url(), "XDG_CONFIG_HOME": os.getcwd(), "RUNCAP_CONFIG": "runcap.toml"}
         os.environ.update(provider.env | own)
         Path("soaked.py").write_text(AGENT)
