@@ -32,11 +32,11 @@ FILTERED = {
     "stopped, of one feature": "/runs?status=stopped&label=feature=tags",
     "one user, 24 hours": "/runs?label=user=u7&since=24h",
     "a user with no runs": "/runs?label=user=nobody",
-    "one user, by spend": "/runs?label=user=u7&sort=spend",
 }
 OTHERS = {
     "a search for one key": "/runs?q=job-12345",
     "a model with no calls": "/runs?model=nothing",
+    "one user, by spend": "/runs?label=user=u7&sort=spend",
     "one feature, by spend": "/runs?label=feature=briefs&sort=spend",
 }
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

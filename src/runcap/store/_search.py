@@ -172,26 +172,25 @@ def _among_few(database: Database, wanted: Filter) -> Sql:
 
 
 def _selects(database: Database, columns: Iterable[str], wanted: Filter) -> list[Sql]:
-    """The matching runs that began in the period, and then those that began before it."""
+    """The matching runs. If there are two statements, the second gives those that began before the period."""
     calls, runs, labels = _of_calls(wanted), _of_runs(wanted), _labelled("runs", wanted.labels)
     own_calls = _put("FROM calls WHERE run = runs.id AND {}", calls)
     select = _put(f"SELECT {', '.join(columns)}, (SELECT coalesce(sum(nanos), 0) {{}}) AS spent", own_calls)
     by_itself = (
         Sql("1 = 0") if wanted.calls else _joined("AND", [labels, _if(wanted.model, "runs.model = ?")])
     )
-    matches = _put(
-        f"({{}}) OR ((({{}}) OR {_MAY_BE_SHARED}) AND EXISTS (SELECT 1 {{}}))", by_itself, labels, own_calls
-    )
     in_period = Sql("started >= ? AND started < ?", (wanted.since, wanted.until))
-    few = _among_few(database, wanted)
-    conditions = [_joined("AND", [few, in_period, runs, matches])]
-    if wanted.since:
-        if few.text:  # Every call touches its run, which spares looking at the calls of most of them.
-            touched = Sql("touched >= ?", (wanted.since - _CLOCK_SLACK_SECONDS,))
-            has_called = _put("{} AND {} AND EXISTS (SELECT 1 {})", few, touched, own_calls)
-        else:
-            has_called = _put("id IN (SELECT run FROM calls WHERE {})", calls)
-        conditions.append(_joined("AND", [_put("NOT ({})", in_period), has_called, runs]))
+    if (few := _among_few(database, wanted)).text:
+        # Every call touches its run, which spares looking at the calls of most runs.
+        touched = Sql("touched >= ?", (wanted.since - _CLOCK_SLACK_SECONDS,))
+        is_found = _put("({} AND ({})) OR EXISTS (SELECT 1 {})", in_period, by_itself, own_calls)
+        conditions = [_joined("AND", [few, touched, runs, is_found])]
+    else:
+        has_called = _put(f"(({{}}) OR {_MAY_BE_SHARED}) AND EXISTS (SELECT 1 {{}})", labels, own_calls)
+        conditions = [_joined("AND", [in_period, runs, _put("({}) OR ({})", by_itself, has_called)])]
+        if wanted.since:
+            earlier = _put("NOT ({}) AND id IN (SELECT run FROM calls WHERE {})", in_period, calls)
+            conditions.append(_joined("AND", [earlier, runs]))
     return [_put("{} FROM runs WHERE {}", select, condition) for condition in conditions]
 
 
