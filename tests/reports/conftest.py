@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -148,8 +149,8 @@ def dashboard_url():
 
 
 @pytest.fixture(scope="module")
-def screens():
-    """A wide one and a phone. Tests share them, so that the charting library is compiled once."""
+def tabs():
+    """A wide one and a phone's. Tests share them, since a new tab compiles the charting library again."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
@@ -157,25 +158,39 @@ def screens():
         browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         phone = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
         clipboard = {"permissions": ["clipboard-read", "clipboard-write"]}
-        yield browser.new_context(**clipboard), browser.new_context(**clipboard, **phone)
+        yield [browser.new_context(**clipboard, **screen).new_page() for screen in ({}, phone)]
 
 
 @pytest.fixture
-def visit(isolated, screens, dashboard_url):
+def visit(isolated, tabs, dashboard_url):
     """Opens the dashboard. The test fails on any script error, policy violation or outside request."""
     problems = []
 
-    def open_page(path="/", *, phone=False, url=dashboard_url):
-        page = screens[phone].new_page()
-        page.site = url
-        page.set_default_timeout(120_000)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda said: "Failed to load" in said.text or problems.append(said.text))
-        page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
-        page.goto(url + path)
-        return page
+    def put_away(page):
+        for other in set(page.context.pages) - {page}:
+            other.close()
+        page.goto(f"{dashboard_url}/assets/icon.svg")
+        page.evaluate("localStorage.clear(); sessionStorage.clear()")
+        page.emulate_media(color_scheme="light")
+        page.mouse.move(0, 0)
 
-    yield open_page
-    for page in [page for screen in screens for page in screen.pages]:
-        page.close()
+    with ExitStack() as cleanup:
+
+        def open_page(path="/", *, phone=False, url=dashboard_url):
+            page = tabs[phone]
+            page.site = url
+            page.set_default_timeout(120_000)
+            cleanup.callback(put_away, page)
+            cleanup.callback(page.set_viewport_size, page.viewport_size)
+            for event, listener in {
+                "pageerror": lambda error: problems.append(error),
+                "console": lambda said: "Failed to load" in said.text or problems.append(said.text),
+                "request": lambda request: request.url.startswith(url) or problems.append(request.url),
+            }.items():
+                page.on(event, listener)
+                cleanup.callback(page.remove_listener, event, listener)
+            page.goto(url + path)
+            return page
+
+        yield open_page
     assert problems == []
