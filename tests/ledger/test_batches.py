@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
-from guarded import bare, body, holds, post
+from guarded import bare, body, holds, post, refusal
 from support import python, wait_until
 
 import runcap
@@ -31,9 +31,9 @@ def sizes(fake, monkeypatch):
     """How many operations each transaction of the ledger has served."""
     found, books = [], _batches.Books
 
-    def counted(tx, footprints):
+    def counted(tx, footprints, seen):
         found.append(len(footprints))
-        return books(tx, footprints)
+        return books(tx, footprints, seen)
 
     monkeypatch.setattr(_batches, "Books", counted)
     return found
@@ -162,3 +162,12 @@ def test_a_stream_that_is_collected_on_the_ledgers_own_thread_is_settled_later(f
         monkeypatch.setattr(_batches.Batches, "_serve_queue", collecting)
         assert post(http).is_success and batches._signals
     assert (run.steps, holds()) == (2, [])
+
+
+def test_what_another_process_writes_between_two_calls_binds_the_second(fake):
+    http = bare()
+    with runcap.cap(usd=1) as run:
+        post(http), post(http)
+        with python(f"import runcap; runcap.stop({run.id!r})") as other:
+            assert other.wait(60) == 0
+        assert refusal(post, http).reason == "cancelled"

@@ -106,15 +106,17 @@ class Balances:
         self._totals: dict[tuple[tuple[Period, ...], str], Totals] = {}
         self._credit_spent: dict[tuple[Account, Period], int] = {}
         self._credits: dict[Account, int] = {}
-        accounts = {one.account for one in bindings if one.account}.union(locking or ())
-        self._asked_credits = _accounts.credits(reader, accounts, lock=locking is not None)
-        values = defaultdict(set)
+        accounts, values, has_overdraft = set(locking or ()), defaultdict(set), False
         for binding in bindings:
             values[binding.parts].add(binding.value)
+            has_overdraft = has_overdraft or bool(binding.limit.overdraft)
+            if binding.account:
+                accounts.add(binding.account)
+        self._asked_credits = _accounts.credits(reader, accounts, lock=locking is not None)
         self._asked_totals = [
             (parts, some, _usage.usage_rows(reader, parts, list(some))) for parts, some in values.items()
         ]
-        self._in_flight = _in_flight(reader) if any(one.limit.overdraft for one in bindings) else None
+        self._in_flight = _in_flight(reader) if has_overdraft else None
 
     def _ask_to_count(self, period: Period) -> Mapping[str, Totals]:
         raise Uncounted([one.limit for one in self._bindings])

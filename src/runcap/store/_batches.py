@@ -22,7 +22,7 @@ from typing import Any, Generic, TypeVar
 
 from runcap._errors import Stopped
 from runcap._io import IO, Waiting, Wakeup, current_waiting, with_waiting
-from runcap.store._books import Books, Footprint
+from runcap.store._books import Books, Footprint, LastSeen
 from runcap.store._database import Database, unusable
 from runcap.store._limits import counting
 from runcap.store._patience import retried
@@ -85,6 +85,7 @@ class Batches:
         self._turn = threading.Lock()
         """Held while a batch is served."""
         self._here = _ThreadState()
+        self._seen = LastSeen()
         self._signals: queue.SimpleQueue[bool] | None = None
         """Tells the thread that serves the queue to go on, or to end."""
 
@@ -208,17 +209,20 @@ class Batches:
                     self._serve([operation])
 
     def _transact(self, batch: Sequence[Operation[Any]]) -> None:
-        outcomes = counting(self._database, partial(_attempt, self._database, batch))
+        outcomes = counting(self._database, partial(self._attempt, batch))
         for operation, outcome in zip(batch, outcomes, strict=True):
             if not operation.is_done:
                 operation.end(*outcome)
 
-
-@retried
-def _attempt(database: Database, batch: Sequence[Operation[Any]]) -> list[tuple[Any, Stopped | None]]:
-    with database.transaction() as tx:
-        books = Books(tx, [operation.footprint for operation in batch])
-        outcomes = [operation.apply(books) for operation in batch]
-        books.write()
-        tx.unlock_early()
+    @retried
+    def _attempt(self, batch: Sequence[Operation[Any]]) -> list[tuple[Any, Stopped | None]]:
+        with self._database.transaction() as tx:
+            serial, seen = tx.serial(), self._seen
+            if serial is None or seen.serial != serial - 1:
+                seen = self._seen = LastSeen()
+            books = Books(tx, [operation.footprint for operation in batch], seen)
+            outcomes = [operation.apply(books) for operation in batch]
+            books.write()
+            tx.unlock_early()
+        seen.serial = serial
         return outcomes

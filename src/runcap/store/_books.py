@@ -7,8 +7,10 @@ Locks are taken in one order: periods (shared), calls by id, runs by id, usage, 
 """
 
 import json
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import MappingProxyType
 from typing import NamedTuple
@@ -49,58 +51,85 @@ def _parsed(labels: str) -> Mapping[str, str]:
     return MappingProxyType(json.loads(labels))
 
 
+def _locked_calls(tx: Transaction, ids: Sequence[str]) -> Iterable[CallRow]:
+    sql = f"{SELECT_CALLS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE"
+    return map(CallRow._make, tx.soon(sql, ids)) if ids else ()
+
+
+@dataclass
+class LastSeen:
+    """Rows as earlier batches left them. While nobody else has written, they need not be read again."""
+
+    serial: int | None = None
+    """That of the last batch's transaction, once it is committed."""
+    calls: dict[str, CallRow] = field(default_factory=dict)
+    """Only those in flight."""
+    runs: dict[str, RunRow] = field(default_factory=dict)
+    periods: list[Period] = field(default_factory=list)
+    periods_since: float = math.inf
+    breakers: dict[str, Breaker] = field(default_factory=dict)
+
+
 class Books:
-    def __init__(self, tx: Transaction, footprints: Sequence[Footprint]) -> None:
+    """`seen` must be true as the transaction begins, and is kept up to date with what it writes."""
+
+    def __init__(self, tx: Transaction, footprints: Sequence[Footprint], seen: LastSeen) -> None:
         self._tx = tx
+        self._seen = seen
+        self._breakers = seen.breakers
+        self._bindings: dict[int, list[Binding]] = {}
         deciding = [footprint for footprint in footprints if footprint.limits is not None]
         tx.lock(PERIODS_LOCK, shared=True)
         ids = [id for footprint in footprints for id in footprint.calls]
-        sql = f"{SELECT_CALLS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE"
-        calls = tx.soon(sql, ids) if ids else ()
-        accounts = {Account(*pair) for one in deciding for pair in one.labels.items()}
-        stored = _accounts.stored_limits(tx, accounts)
-        since = (Clock.injected or time.time)() - _USUAL_CALL_SECONDS
-        self._periods = _usage.counted_periods(tx, since)
-        self._stored_calls = {row[0]: CallRow._make(row) for row in calls}
-        self.calls: dict[str, CallRow] = dict(self._stored_calls)
+        calls = _locked_calls(tx, [id for id in ids if id not in seen.calls])
+        stored = _accounts.stored_limits(
+            tx, {Account(*pair) for one in deciding for pair in one.labels.items()}
+        )
+        self._find_periods((Clock.injected or time.time)() - _USUAL_CALL_SECONDS)
+        self._stored_calls = {id: seen.calls[id] for id in ids if id in seen.calls}
+        self._stored_calls.update((call.id, call) for call in calls)
+        self.calls = dict(self._stored_calls)
         self.now = tx.now
-        if (earliest := min((self.now, *(call.time for call in self.calls.values())))) < since:
-            self._periods = _usage.counted_periods(tx, earliest)
-
-        stored_by_account = _limits.by_account(stored)
-        self._bindings = {
-            id(footprint): _limits.bindings_for(
-                self.now, footprint.limits or (), footprint.labels, stored_by_account
-            )
-            for footprint in deciding
-        }
+        self._find_periods(min([self.now, *[call.time for call in self.calls.values()]]))
+        by_account = _limits.by_account(stored)
+        for one in deciding:
+            self._bindings[id(one)] = _limits.bindings_for(self.now, one.limits or (), one.labels, by_account)
         self._lock(footprints, deciding)
 
+    def _find_periods(self, since: float) -> None:
+        if since < self._seen.periods_since:
+            self._seen.periods, self._seen.periods_since = _usage.counted_periods(self._tx, since), since
+
     def _lock(self, footprints: Sequence[Footprint], deciding: Sequence[Footprint]) -> None:
-        tx, calls = self._tx, self.calls.values()
+        tx, seen = self._tx, self._seen
         ids = {id for footprint in footprints for id in footprint.chain}
-        ids.update(id for call in calls for id in (call.run, *call.ancestors.split()))
-        runs = locked_runs(tx, list(ids)) if ids else ()
-        paying = {account for call in calls for account in accounts_with_credit(call)}
+        rows = {row for footprint in deciding for row in self._usage_rows(self.now, footprint.labels)}
+        paying: list[Account] = []
+        for call in self.calls.values():
+            ids.update((call.run, *call.ancestors.split()))
+            rows.update(self._usage_rows(call.time, _parsed(call.labels)))
+            paying += accounts_with_credit(call)
+        runs = locked_runs(tx, list(ids - seen.runs.keys()))
         if not (deciding or paying):
             runs = list(runs)  # Nothing more is read, so the shared locks travel with the commit.
-        rows = {row for footprint in deciding for row in self._usage_rows(self.now, footprint.labels)}
-        rows.update(row for call in calls for row in self._usage_rows(call.time, _parsed(call.labels)))
         _usage.lock(tx, rows)
-        bindings: list[Binding] = [one for each in self._bindings.values() for one in each]
+        bindings = [one for each in self._bindings.values() for one in each]
         self.balances = Balances(tx, self.now, bindings, self.calls, locking=paying)
         latches = _limits.latches_named(tx, bindings) if deciding else ()
-        names = {footprint.breaker for footprint in deciding}
-        breakers = _breakers.locked(tx, list(names)) if names else ()
+        names = {footprint.breaker for footprint in deciding} - seen.breakers.keys()
+        breakers = _breakers.locked(tx, list(names))
+
         self.balances.load()
-        self._stored_runs = {run.id: run for run in runs}
-        self.runs = dict(self._stored_runs)
+        for run in runs:
+            seen.runs[run.id] = run
+        self.runs = {id: seen.runs[id] for id in ids if id in seen.runs}
         self._latches = list(latches)
-        self._breakers = {name: Breaker(name) for name in names} | {one.name: one for one in breakers}
+        if names:
+            seen.breakers |= {name: Breaker(name) for name in names} | {one.name: one for one in breakers}
 
     def _usage_rows(self, when: float, labels: Mapping[str, str]) -> list[tuple[Period, str]]:
         """Those that count a call of this time with these labels."""
-        return [(one, labels.get(one.label, "")) for one in self._periods if one.holds(when)]
+        return [(one, labels.get(one.label, "")) for one in self._seen.periods if one.holds(when)]
 
     def family(self, chain: Sequence[str]) -> list[RunRow]:
         return family_of(self.runs, chain)
@@ -151,11 +180,16 @@ class Books:
         for id in self._stored_calls | self.calls:
             self._write_call(id, self._stored_calls.get(id), self.calls.get(id))
         for id, run in self.runs.items():
-            update(tx, "runs", self._stored_runs[id], run)
+            update(tx, "runs", self._seen.runs[id], run)
+        self._seen.runs |= self.runs
         self.balances.write(tx)
 
     def _write_call(self, id: str, before: CallRow | None, after: CallRow | None) -> None:
         tx = self._tx
+        if after and after.owner:
+            self._seen.calls[id] = after
+        else:
+            self._seen.calls.pop(id, None)
         if before and after:
             update(tx, "calls", before, after)
         elif after:

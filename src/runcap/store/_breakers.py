@@ -39,9 +39,8 @@ _SELECT = "SELECT name, failures, open_until, hint FROM breakers"
 
 def locked(tx: Transaction, names: Sequence[str]) -> Iterable[Breaker]:
     """Those of them that are not healthy."""
-    return map(
-        Breaker._make, tx.soon(f"{_SELECT} WHERE name IN ({marks(names)}) ORDER BY name FOR UPDATE", names)
-    )
+    sql = f"{_SELECT} WHERE name IN ({marks(names)}) ORDER BY name FOR UPDATE"
+    return map(Breaker._make, tx.soon(sql, names)) if names else ()
 
 
 def read(tx: Transaction, name: str) -> Breaker:

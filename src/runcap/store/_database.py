@@ -42,6 +42,9 @@ class Transaction(Reader, Protocol):
     def lock(self, name: str, *, shared: bool = False) -> None:
         """Lock what has no row yet, until the transaction ends."""
 
+    def serial(self) -> int | None:
+        """One more than the last transaction's, if nobody has written since that. None if it cannot tell."""
+
     def unlock_early(self) -> None:
         """Let others have the locks while the commit waits for the disk. The caller still waits for that.
 

@@ -231,6 +231,9 @@ class _Transaction:
     def lock(self, name: str, *, shared: bool = False) -> None:
         self.run(*_lock_statement(name, shared))
 
+    def serial(self) -> None:
+        return None
+
     def unlock_early(self) -> None:
         self.run("SET LOCAL synchronous_commit = off")
         self._unlocks_early = True

@@ -57,7 +57,8 @@ class Opened(NamedTuple):
 
 
 def locked_runs(tx: Transaction, ids: Sequence[str]) -> Iterable[RunRow]:
-    return map(RunRow._make, tx.soon(f"{SELECT_RUNS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE", ids))
+    sql = f"{SELECT_RUNS} WHERE id IN ({marks(ids)}) ORDER BY id FOR UPDATE"
+    return map(RunRow._make, tx.soon(sql, ids)) if ids else ()
 
 
 def family_of(by_id: Mapping[str, RunRow], ids: Sequence[str]) -> list[RunRow]:

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -50,6 +50,8 @@ class SQLite:
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.RLock()
         self._busy_until = 0.0
+        self._serial = 0
+        self._data_version: int | None = None
         self.patience = Patience()
         with self._errors():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -113,8 +115,15 @@ class SQLite:
         if self._connection is None:
             connection = self._connect()
             connection.execute("PRAGMA busy_timeout = 0")  # We wait ourselves, with the connection left free.
-            self._connection = connection
+            self._connection, self._data_version = connection, None
         return self._connection
+
+    def _checked_serial(self) -> int:
+        """SQLite changes a connection's data version whenever another connection has committed."""
+        [(version,)] = self._own().execute("PRAGMA data_version").fetchall()
+        if version != self._data_version:
+            self._serial, self._data_version = self._serial + 1, version
+        return self._serial
 
     @contextmanager
     def parked(self) -> Iterator[None]:
@@ -143,7 +152,8 @@ class SQLite:
                             problem = error
                         else:
                             self.patience.note_progress()
-                            yield _Transaction(connection, self.now())
+                            self._serial += 1
+                            yield _Transaction(connection, self.now(), self._checked_serial)
                             return
                 self._wait_or_raise(problem, waiting)
         except sqlite3.Error as error:
@@ -212,8 +222,9 @@ class SQLite:
 class _Transaction:
     """`BEGIN IMMEDIATE` has locked the whole file, so finer locks have nothing left to do."""
 
-    def __init__(self, connection: sqlite3.Connection, now: float) -> None:
+    def __init__(self, connection: sqlite3.Connection, now: float, serial: Callable[[], int]) -> None:
         self._connection = connection
+        self.serial = serial
         self.now = now
 
     def rows(self, sql: str, values: Values = ()) -> list[Row]:

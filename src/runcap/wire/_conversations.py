@@ -151,9 +151,10 @@ class Conversations:
         memory = _Memory(links[-1], bound(before, new, setup, body.fields), pending, setup_hash)
 
         conversation, extends = self._remember(memory, earlier, repeat)
-        if conversation.tip == memory.link and body.history and not stored_id:
+        if body.history and not stored_id:
             unmarked = self._before_markers(body, links, known, root) if marked else None
-            self._keep(conversation, [unmarked, _Start(root, body.history, memory, cache)], len(raw))
+            starts = [unmarked, _Start(root, body.history, memory, cache)]
+            self._keep(conversation, starts, len(raw), is_latest=conversation.tip == memory.link)
         if earlier and not extends:
             steps = _all_steps(protocol, body, stored)
         request = Request(endpoint=endpoint, model=name, known_model=model, parsed=body, bound=memory.bound)
@@ -210,11 +211,14 @@ class Conversations:
             max(_cache(history[body.skipped :], memory.bound.setup.protocol), known.cache if known else 0),
         )
 
-    def _keep(self, conversation: Conversation, starts: list[_Start | None], size_bytes: int) -> None:
+    def _keep(
+        self, conversation: Conversation, starts: list[_Start | None], size_bytes: int, *, is_latest: bool
+    ) -> None:
+        """A conversation that is being made again from its start keeps its latest body too."""
         with lock:
             for slot, start in enumerate(starts):
                 if start:
-                    self._bodies.put((conversation, slot), start, size_bytes)
+                    self._bodies.put((conversation, is_latest, slot), start, size_bytes)
 
     def _remember(self, memory: _Memory, earlier: _Memory | None, repeat: bool) -> tuple[Conversation, bool]:
         """The request's conversation, and whether that has seen the steps up to `earlier`."""

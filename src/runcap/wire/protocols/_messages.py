@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from runcap._text import parse_arguments
@@ -91,6 +92,14 @@ _ENDINGS = {
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
+_COUNTS = attrgetter(
+    "input_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "output_tokens",
+    "short_write_tokens",
+    "long_write_tokens",
+)
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -273,17 +282,18 @@ def _usage(body: Json) -> Usage | None:
     # The top-level counts leave out compaction, advisors and declined attempts.
     iterations = tuple(map(_tokens, as_dicts(usage.get("iterations"))))
     parts = iterations or (_tokens(usage),)
-    output = sum(part.output_tokens for part in parts)
+    counts = map(_COUNTS, parts)
+    input_, read, written, output, short, long = map(sum, zip(*counts, strict=True))
     details = body.get("stop_details")
     refused_at_once = body.get("stop_reason") == "refusal" and not output and len(parts) == 1
     edits = as_dicts(as_dict(body.get("context_management")).get("applied_edits"))
     return Usage(
-        input_tokens=sum(part.input_tokens for part in parts),
-        cache_read_tokens=sum(part.cache_read_tokens for part in parts),
-        cache_write_tokens=sum(part.cache_write_tokens for part in parts),
+        input_tokens=input_,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
         output_tokens=output,
-        short_write_tokens=sum(part.short_write_tokens for part in parts),
-        long_write_tokens=sum(part.long_write_tokens for part in parts),
+        short_write_tokens=short,
+        long_write_tokens=long,
         iterations=iterations,
         tier=as_text(usage.get("speed")) or None,
         region=as_text(usage.get("inference_geo")) or None,
