@@ -8,7 +8,7 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from runcap._budget import WARNING_PERCENT
@@ -36,15 +36,18 @@ class _Headroom:
     """What calls with one set of labels may use before their totals are read again."""
 
     limits: object
-    until: float
+    seconds: float
+    read_at: float = field(default_factory=time.monotonic)
     periods_end: float = math.inf
     nanos: float = math.inf
     calls: float = math.inf
 
     def covers(self, call: CallRow) -> bool:
         self.nanos, self.calls = self.nanos - call.nanos, self.calls - 1
-        is_fresh = call.time < self.periods_end and time.monotonic() < self.until
-        return is_fresh and self.nanos > 0 and self.calls > 0
+        if time.monotonic() >= self.read_at + self.seconds:
+            self.read_at = time.monotonic()  # This call reads them, so those that end beside it need not.
+            return False
+        return call.time < self.periods_end and self.nanos > 0 and self.calls > 0
 
     def narrow(self, unit: Reason, short_of_alert: int) -> None:
         if unit == Reason.CALLS:
@@ -76,7 +79,7 @@ def may_be_near(store: Store, settings: Settings, call: CallRow) -> bool:
 def alerts_of(store: Store, settings: Settings, call: CallRow) -> Iterator[Alert]:
     limits = settings.limits_last_seen
     seconds = REMOTE_TRUST_SECONDS if store.database.remote else LOCAL_TRUST_SECONDS
-    headroom = _Headroom((id(limits), call.account_limits), time.monotonic() + seconds)
+    headroom = _Headroom((id(limits), call.account_limits), seconds)
     labels, by_feature = json.loads(call.labels), _by_feature_and_hour()
     for allowance in store.limits.binding([*limits, by_feature] if FEATURE in labels else limits, labels):
         headroom.periods_end = min(headroom.periods_end, allowance.period.ends)
