@@ -19,7 +19,7 @@ from pathlib import Path
 import runcap
 from runcap._budget import only
 from runcap._io import SYNC, finish
-from runcap._settings import Limit
+from runcap._settings_tables import Limit
 from runcap._status import Basis, Outcome
 from runcap.gate._ceilings import Demand, Need
 from runcap.gate._hold import Claim, hold, new_call_id

@@ -1,26 +1,28 @@
 """Calls a second through `guard`, by 64 callers under one daily limit, beside runcap's first release.
 
-speed.py runs this, as its part `fleet`. Each caller has a cap of its own and makes short calls with the
-Anthropic SDK, one after another. The first release is taken from this repository's history.
+speed.py runs this, as its part `fleet`. Each caller has a cap of its own and makes short calls, one
+after another. The first release is taken from this repository's history.
 """
 
 import asyncio
 import io
+import os
 import subprocess
 import sys
 import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from workloads import MAX_TOKENS, MODEL
 
 FIRST_RELEASE = "a325e81"
 CALLERS = 64
-SECONDS = 6
-_WARM_UP_SECONDS = 2
+SECONDS = 4
+KINDS = {"sdk": "tasks on the SDK", "threads": "threads on the SDK", "http": "tasks on httpx2"}
+_WARM_UP_SECONDS = 1.5
 _ASK = {"model": MODEL, "max_tokens": MAX_TOKENS}
 
 
@@ -32,9 +34,9 @@ def first_release(folder):
     return str(Path(folder, "src"))
 
 
-def calls_a_second(env, kind, processes):
+def calls_a_second(env, kind, processes, *, guarded=True):
     """The callers are split among the processes, which all count over the same seconds."""
-    command = [sys.executable, __file__, kind, str(CALLERS // processes)]
+    command = [sys.executable, __file__, kind, str(CALLERS // processes), "guarded" * guarded]
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         Path(folder, "runcap.toml").write_text('[[limits]]\nper = "day"\nusd = 1000000\n')
@@ -58,33 +60,45 @@ def _prompts(caller, start, ends):
         ends.append(time.time())
 
 
-def _work(kind, callers):
+def _work(kind, callers, guarded):
     import anthropic
+    import httpx2
 
     import runcap
 
+    guard = runcap.guard if guarded else lambda client: client
     ends = []
 
+    def cap():
+        return runcap.cap(usd=10_000) if guarded else nullcontext()
+
     def in_a_thread(caller):
-        with runcap.cap(usd=10_000):
+        with cap():
             for messages in _prompts(caller, start, ends):
                 client.messages.create(**_ASK, messages=messages)
 
     async def in_a_task(caller):
-        async with runcap.cap(usd=10_000):
+        async with cap():
             for messages in _prompts(caller, start, ends):
-                await client.messages.create(**_ASK, messages=messages)
+                if kind == "sdk":
+                    await client.messages.create(**_ASK, messages=messages)
+                else:
+                    (await client.post("/v1/messages", json=_ASK | {"messages": messages})).raise_for_status()
 
     async def in_tasks():
         await asyncio.gather(*map(in_a_task, range(callers)))
 
-    with runcap.cap(usd=1):
-        runcap.guard(anthropic.Anthropic()).messages.create(
-            **_ASK, messages=[{"role": "user", "content": "Hi"}]
+    with cap():
+        guard(anthropic.Anthropic()).messages.create(**_ASK, messages=[{"role": "user", "content": "Hi"}])
+    if kind == "http":
+        limits = httpx2.Limits(max_keepalive_connections=callers)
+        client = guard(
+            httpx2.AsyncClient(base_url=os.environ["ANTHROPIC_BASE_URL"], limits=limits, timeout=60)
         )
-    client = runcap.guard(
-        (anthropic.Anthropic if kind == "threads" else anthropic.AsyncAnthropic)(max_retries=0)
-    )
+    else:
+        client = guard(
+            (anthropic.Anthropic if kind == "threads" else anthropic.AsyncAnthropic)(max_retries=0)
+        )
     print(flush=True)
     start = float(input())
     if kind == "threads":
@@ -96,4 +110,4 @@ def _work(kind, callers):
 
 
 if __name__ == "__main__":
-    _work(sys.argv[1], int(sys.argv[2]))
+    _work(sys.argv[1], int(sys.argv[2]), bool(sys.argv[3]))

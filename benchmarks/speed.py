@@ -111,12 +111,14 @@ def fleets(bench):
     def compare(store, kind, processes, new_store, least):
         old, new = rates(kind, processes, new_store)
         where = "one process" if processes == 1 else f"{processes} processes"
-        what = f"Calls a second on {store}, {fleet.CALLERS} {kind} in {where}"
+        what = f"Calls a second on {store}, {fleet.CALLERS} {fleet.KINDS[kind]} in {where}"
         row(what, f"{new:,.0f}; the first release {old:,.0f}", new / old, least=least)
         return new
 
     with ledger.postgres() as (_, far_database):
-        for kind in ("tasks", "threads"):
+        for kind, callers in fleet.KINDS.items():
+            bare = fleet.calls_a_second(bench.env(), kind, 1, guarded=False)
+            row(f"Calls a second with no runcap, {fleet.CALLERS} {callers} in one process", f"{bare:,.0f}")
             compare("SQLite", kind, 1, dict, 1.5)
             one, four = (
                 compare("PostgreSQL", kind, processes, lambda: {"RUNCAP_STORE": far_database()}, least)
