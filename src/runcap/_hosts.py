@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+LIST_OF_MODELS = re.compile(r"(/v1\w*)?(/openai|/publishers/\w+)?/models(/[^/]+)?/?")
+"""The paths at which hosts list their models, or describe one."""
 KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
 """Where clients put an API key."""
 ACCOUNT_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project")

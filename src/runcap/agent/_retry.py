@@ -8,7 +8,7 @@ from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
 
-from runcap._settings import RetrySettings
+from runcap._settings_tables import RetrySettings
 from runcap._status import Outcome
 from runcap.gate import AttemptResult
 from runcap.tools import without_keys

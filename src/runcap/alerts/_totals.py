@@ -13,7 +13,8 @@ from functools import cache
 
 from runcap._budget import WARNING_PERCENT
 from runcap._money import dollars, to_nanos
-from runcap._settings import Limit, Settings
+from runcap._settings import Settings
+from runcap._settings_tables import Limit
 from runcap._status import Reason
 from runcap._text import counted
 from runcap.alerts._alert import FEATURE, Alert, Kind, Memory, details

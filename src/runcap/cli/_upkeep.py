@@ -14,15 +14,8 @@ import typer
 
 from runcap._errors import RuncapError, Stopped, UsageError
 from runcap._money import dollars, to_nanos
-from runcap._settings import (
-    FILE_NAME,
-    Limit,
-    Settings,
-    load_settings,
-    project_file,
-    settings_files,
-    user_file,
-)
+from runcap._settings import FILE_NAME, Settings, load_settings, project_file, settings_files, user_file
+from runcap._settings_tables import Limit
 from runcap._text import counted, printable
 from runcap.alerts import host_of
 from runcap.cli._options import Json

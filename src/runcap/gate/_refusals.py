@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from runcap._errors import Stopped
 from runcap._money import NANOS_PER_USD, dollars, to_usd
-from runcap._settings import STORED
+from runcap._settings_tables import STORED
 from runcap._status import Reason
 from runcap.gate._ceilings import Ceiling, Demand
 from runcap.runs import STOPPED_ALL, how_to_raise, scope_of, whose

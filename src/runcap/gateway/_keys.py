@@ -1,19 +1,16 @@
 """`runcap gateway --keys`: who a request is from, and what she may ask of the company's account."""
 
-import re
 from collections.abc import Iterable
 
 from aiohttp import web
 
-from runcap._hosts import KEY_HEADERS
+from runcap._hosts import KEY_HEADERS, LIST_OF_MODELS
 from runcap._io import ASYNC
 from runcap.gate import Attempt
 from runcap.gateway._access import RequestRejected
 from runcap.runs import with_store
 from runcap.store import KEY_PREFIX, GatewayKey, open_store
 from runcap.wire import Named, stored_ids_of
-
-_LIST_OF_MODELS = re.compile(r"(/v1\w*)?(/openai|/publishers/\w+)?/models(/[^/]+)?/?")
 
 
 async def key_of(request: web.BaseRequest) -> GatewayKey:
@@ -68,7 +65,7 @@ async def note_stored(key: GatewayKey, attempt: Attempt) -> None:
 
 def check_lists_models(method: str, path: str) -> None:
     """For a request that is neither a model call nor a count. Files and conversations may be another's."""
-    if method != "GET" or not _LIST_OF_MODELS.fullmatch(path):
+    if method != "GET" or not LIST_OF_MODELS.fullmatch(path):
         raise RequestRejected(
             403,
             "forbidden",

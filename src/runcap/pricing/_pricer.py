@@ -11,7 +11,8 @@ from functools import lru_cache
 
 from runcap._errors import Stopped
 from runcap._money import MAX_USD, NANOS_PER_USD, to_nanos
-from runcap._settings import FILE_NAME, Price, Settings
+from runcap._settings import FILE_NAME, Settings
+from runcap._settings_tables import Price
 from runcap._status import Reason
 from runcap.pricing import _table
 from runcap.pricing._rates import (

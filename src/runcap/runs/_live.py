@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from runcap import alerts, telemetry
 from runcap._errors import Stopped
-from runcap._settings import Limit, Settings
+from runcap._settings import Settings
+from runcap._settings_tables import Limit
 from runcap._status import RAISABLE, Reason
 from runcap.runs._words import how_to_raise, scope_of, stop_of, whose
 from runcap.store import Opened, RunEnd, RunRow, Store, check_epoch, tenant_of

@@ -10,7 +10,8 @@ from decimal import Decimal
 
 from runcap._errors import Stopped, UsageError
 from runcap._money import Dollars, parse_usd, to_nanos, to_usd
-from runcap._settings import STORED, Limit, Per, checked_limit, load_settings
+from runcap._settings import checked_limit, load_settings
+from runcap._settings_tables import STORED, Limit, Per
 from runcap._status import EXEC_VARIABLE, Reason
 from runcap._text import check_labels, check_name
 from runcap.store import Account, Allowance, is_shared, live_runs, open_store, zone_of

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from runcap._errors import KeyConflict, UsageError
 from runcap._money import MAX_USD, NANOS_PER_USD, dollars, to_nanos, to_usd
-from runcap._settings import STORED, Limit, Settings
+from runcap._settings import Settings
+from runcap._settings_tables import STORED, Limit
 from runcap.store._database import Database, Reader, Transaction, marks
 from runcap.store._patience import retried
 from runcap.store._periods import Period

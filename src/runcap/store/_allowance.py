@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from runcap._money import to_nanos
-from runcap._settings import STORED, Limit
+from runcap._settings_tables import STORED, Limit
 from runcap.store._periods import Period, zone_of
 from runcap.store._usage import Totals
 

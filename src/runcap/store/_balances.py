@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from runcap._settings import Limit
+from runcap._settings_tables import Limit
 from runcap.store import _accounts, _usage
 from runcap.store._accounts import Account
 from runcap.store._allowance import Allowance, Credit

@@ -16,7 +16,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from runcap._errors import Stopped
-from runcap._settings import Limit
+from runcap._settings_tables import Limit
 from runcap.store import _accounts, _breakers, _limits, _usage
 from runcap.store._accounts import Account
 from runcap.store._allowance import Allowance, Latch, fingerprint_of

@@ -11,7 +11,8 @@ from itertools import takewhile
 from typing import NamedTuple, get_args
 
 from runcap._errors import AlreadyRunning, Stopped, UsageError
-from runcap._settings import Per, Settings
+from runcap._settings import Settings
+from runcap._settings_tables import Per
 from runcap._status import Reason, Status
 from runcap.store._accounts import Account, is_shared, lock_account, tenant_of
 from runcap.store._allowance import LimitName

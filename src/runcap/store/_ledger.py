@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from runcap._errors import Stopped
 from runcap._io import IO, SYNC, Waiting, finish
-from runcap._settings import Limit
+from runcap._settings_tables import Limit
 from runcap._status import Basis, Outcome, Reason
 from runcap.store import _limits
 from runcap.store._allowance import ALL, ALL_SCOPE, Allowance, Latch

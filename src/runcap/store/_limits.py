@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import TypeVar
 
-from runcap._settings import Limit
+from runcap._settings_tables import Limit
 from runcap.store import _accounts
 from runcap.store._accounts import Account, Accounts
 from runcap.store._allowance import ALL, Allowance, Latch, name_of

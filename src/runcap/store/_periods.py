@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 import tzlocal
 
-from runcap._settings import Limit
+from runcap._settings_tables import Limit
 
 
 class Period(NamedTuple):

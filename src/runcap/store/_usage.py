@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from runcap._settings import Limit
+from runcap._settings_tables import Limit
 from runcap._status import Outcome
 from runcap.store._database import Database, Reader, Row, Transaction, marks
 from runcap.store._patience import retried

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from runcap._errors import Stopped, ToolError
 from runcap._io import IO, Job
 from runcap._money import to_nanos
-from runcap._settings import ToolSettings
+from runcap._settings_tables import ToolSettings
 from runcap._text import canonical, parse_arguments
 from runcap.store import Approval, BreakerPolicy, Store, ToolHealth, ToolRow, ToolState
 from runcap.tools import _results

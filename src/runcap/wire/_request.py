@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from runcap._hosts import Host
-from runcap._settings import Price
+from runcap._settings_tables import Price
 from runcap.wire._body import Body
 from runcap.wire._bound import Bound
 from runcap.wire._estimate import HIDDEN_PROMPT_TOKENS

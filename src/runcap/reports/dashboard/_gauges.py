@@ -6,7 +6,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from runcap._money import dollars, to_usd
-from runcap._settings import Limit, Settings
+from runcap._settings import Settings
+from runcap._settings_tables import Limit
 from runcap._text import counted
 from runcap.alerts import Kind
 from runcap.reports.dashboard._view import Change, View
