@@ -5,13 +5,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench examples frameworks agents oldest dev
+.PHONY: demo test browser lint bench examples frameworks agents oldest dev
 
 demo: $(VENV)/.installed
 	@$(BIN)/runcap demo
 
 test: dev
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal -m "not browser" $(ARGS)
+
+# The tests that drive a real Chromium: the dashboard's pages, the browser tool and the shop demo.
+browser: dev
+	$(BIN)/python -m pytest -n auto --dist worksteal -m browser $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -1,8 +1,11 @@
 """Every test gets its own store and settings, no keys, and base URLs that lead nowhere."""
 
+import compileall
+import gc
 import importlib.util
 import logging
 import os
+import shutil
 import sys
 import time
 from datetime import datetime
@@ -12,13 +15,31 @@ from types import SimpleNamespace
 import pytest
 from postgres_server import PostgresServer, binaries
 
+import runcap
 from runcap.cli import main
 from runcap.store import close_stores
 from runcap.store._database import Clock
 from runcap.testing import FakeProvider
+from runcap.tools._browser import CHROMIUM_NAMES
 
 NOWHERE = "http://127.0.0.1:9"
 PROVIDER_VARIABLES = ("ANTHROPIC_", "OPENAI_", "AWS_", "AZURE_", "GOOGLE_", "GEMINI_", "GROQ_", "MISTRAL_")
+
+
+def pytest_configure(config):
+    """Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile runcap anew."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(Path(runcap.__file__).parent, quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The SDKs are most of the heap, and no collection needs to walk them again.
+
+
+def pytest_runtest_setup(item):
+    has_chromium = os.environ.get("CI") or any(map(shutil.which, CHROMIUM_NAMES))
+    if item.get_closest_marker("browser") and not has_chromium:
+        pytest.skip("Chromium is not on PATH.")
 
 
 def pytest_addoption(parser):

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -14,7 +13,6 @@ import pytest
 
 import runcap
 from runcap.testing import Reply, ToolCall
-from runcap.tools._browser import CHROMIUM_NAMES
 
 MODELS = {
     "anthropic-messages": "claude-opus-5-5",
@@ -23,9 +21,7 @@ MODELS = {
 }
 each_api = pytest.mark.parametrize("api", MODELS)
 each_mode = pytest.mark.parametrize("mode", ["run", "arun", "stream", "astream"])
-needs_chromium = pytest.mark.skipif(
-    not any(map(shutil.which, CHROMIUM_NAMES)) and not os.environ.get("CI"), reason="Chromium is not on PATH"
-)
+needs_chromium = pytest.mark.browser
 
 
 def agent_on(api="anthropic-messages", **options):

@@ -12,13 +12,14 @@ from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
-from support import CHROMIUM_NAMES, json_lines
+from support import json_lines
 
 import runcap
 from runcap.reports.dashboard._server import application
 from runcap.store import CallRow, RunRow, open_store
 from runcap.store._rows import insert
 from runcap.testing import ToolCall
+from runcap.tools._browser import CHROMIUM_NAMES
 
 HOSTILE = '=1+1 <img src=x onerror="window.owned=1"></script><a href="//x.invalid">\'%{x}\x1b[2J\x07\u202e'
 
