@@ -5,6 +5,7 @@ after another. The first release is taken from this repository's history.
 """
 
 import asyncio
+import compileall
 import io
 import os
 import subprocess
@@ -31,6 +32,7 @@ def first_release(folder):
     archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=Path(__file__).parents[1])
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
+    compileall.compile_dir(Path(folder, "src"), quiet=2)
     return str(Path(folder, "src"))
 
 

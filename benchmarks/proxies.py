@@ -33,6 +33,7 @@ def commands(folder, upstream, peers):
         "relay": [sys.executable, Path(__file__).with_name("workloads.py"), "relay"],
         "runcap": [sys.executable, "-m", "runcap", "gateway", "--usd", "100000", "--port"],
     }
+    found["first"] = found["runcap"]
     if peers:
         found["litellm"] = [peers / "litellm", "--config", config, "--host", "127.0.0.1", "--port"]
     return found
@@ -123,11 +124,11 @@ async def requests_per_cpu_second(process, url, traffic):
         return count / (cpu() - before)
 
 
-def measure(folder, env, upstream, peers):
+def measure(folder, env, first_release_env, upstream, peers):
     """By traffic and proxy: its requests per CPU-second, and the seconds that it adds to one request."""
     figures = {kind: {} for kind in TRAFFIC}
     for name, command in commands(folder, upstream, peers).items():
-        with serving(command, folder, env) as (process, url):
+        with serving(command, folder, first_release_env if name == "first" else env) as (process, url):
             for kind, traffic in TRAFFIC.items():
                 asyncio.run(added_latency(url, upstream, traffic))  # warms it up
                 # Not for streams: there even the bare relay measures as quicker than no proxy.

@@ -1,4 +1,4 @@
-"""What runcap costs, side by side with the bare SDK and with its peers. Exits with 1 if a target is missed.
+"""What runcap costs, side by side with the bare SDK, its first release and its peers. Exits 1 on a miss.
 
     python benchmarks/speed.py [--no-peers] [loop] [gateway] [fleet] [ledger] [import] [crowd] [size]
 
@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 
 import fleet
@@ -47,6 +48,11 @@ class Bench:
     def __init__(self, folder, url, peers):
         self.folder, self.url, self.peers = folder, url, peers
 
+    @cached_property
+    def first_release(self):
+        """The environment in which a program imports that runcap."""
+        return {"PYTHONPATH": fleet.first_release(self.folder)}
+
     def env(self, **more):
         """A store and settings of its own, and no way out but to the scripted server."""
         home = tempfile.mkdtemp(dir=self.folder)
@@ -62,8 +68,11 @@ class Bench:
 
 
 def loop(bench):
-    ours = "bare", "guard", "install", "agent"
-    rounds = [{name: bench.run(name, STEPS)["cpu"] for name in ours} for _ in range(ROUNDS)]
+    def one_round():
+        now = {name: bench.run(name, STEPS)["cpu"] for name in ("bare", "guard", "install", "agent")}
+        return now | {"first": bench.run("guard", STEPS, bench.env(**bench.first_release))["cpu"]}
+
+    rounds = [one_round() for _ in range(ROUNDS)]
     cpu = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
     for name in ("pydantic_ai", "langchain") if bench.peers else ():
         cpu[name] = bench.run(name, STEPS, python=bench.peers / "python")["cpu"]
@@ -72,6 +81,7 @@ def loop(bench):
         "guard": ("the same under `guard`", 1.2),
         "install": ("the same under `install`", 1.2),
         "agent": ("the same by `Agent`, with checkpoints", 1.5),
+        "first": ("the same under the first release's `guard`", None),
         "pydantic_ai": ("the same by Pydantic AI", None),
         "langchain": ("the same by LangChain", None),
     }
@@ -82,8 +92,14 @@ def loop(bench):
 
 
 def gateway(bench):
-    figures = proxies.measure(Path(tempfile.mkdtemp(dir=bench.folder)), bench.env(), bench.url, bench.peers)
-    titles = {"litellm": "the LiteLLM proxy", "runcap": "`runcap gateway`", "relay": "a bare relay"}
+    folder, first = Path(tempfile.mkdtemp(dir=bench.folder)), bench.env(**bench.first_release)
+    figures = proxies.measure(folder, bench.env(), first, bench.url, bench.peers)
+    titles = {
+        "litellm": "the LiteLLM proxy",
+        "runcap": "`runcap gateway`",
+        "first": "the first release",
+        "relay": "a bare relay",
+    }
     targets = {"single calls": 15, "agent steps": 12}
     for kind, by_proxy in figures.items():
         for name in filter(by_proxy.get, titles):
@@ -96,7 +112,7 @@ def gateway(bench):
 
 def fleets(bench):
     """The two releases take turns, each on a new store."""
-    releases = {"PYTHONPATH": fleet.first_release(bench.folder)}, {}
+    releases = bench.first_release, {}
 
     def rates(kind, processes, new_store):
         rounds = [
