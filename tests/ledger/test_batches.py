@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 from guarded import bare, body, holds, post, refusal
-from support import python, wait_until
+from support import json_lines, python, wait_until
 
 import runcap
 from runcap.store import _batches, _ledger, open_store
@@ -171,3 +171,13 @@ def test_what_another_process_writes_between_two_calls_binds_the_second(fake):
         with python(f"import runcap; runcap.stop({run.id!r})") as other:
             assert other.wait(60) == 0
         assert refusal(post, http).reason == "cancelled"
+
+
+def test_calls_that_are_refused_together_raise_one_alert(fake, command):
+    async def main():
+        http = bare(httpx2.AsyncClient)
+        async with runcap.cap(usd=0):
+            return await asyncio.gather(*(post(http) for _ in range(5)), return_exceptions=True)
+
+    assert {stop.reason for stop in asyncio.run(main())} == {"usd"}
+    assert [alert["kind"] for alert in json_lines(command("alerts", "--json").out)] == ["limit"]

@@ -1,7 +1,5 @@
 """The `runcap` command. Its modules parse and print; each is imported only when its command is wanted."""
 
-import atexit
-import gc
 import importlib
 import io
 import logging
@@ -99,7 +97,6 @@ def _root(
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Python's last collection would walk all that the SDKs have loaded.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer is paid for, whatever the locale
     arguments = sys.argv[1:] or ["--help"]

@@ -166,11 +166,12 @@ async def _try(
     store, lease, client = run.store, run.store.lease, claim.clients_hold
     if lease.has_chores(run.settings.store.lease_seconds):
         await store.do(io, partial(_do_chores, run))
-    labels = labels_for(run, client)
+    labels, before = labels_for(run, client), run.row
 
     def act(locked: LockedPosition) -> Hold | Wait | Count | SearchLess | Refuse:
+        nonlocal before
         position = locked.position
-        run.row = position.runs[0]
+        run.row = before = position.runs[0]
         run.check_owner(run.row)
         run.see(position.runs)
         verdict = decide(position, claim.demand, crowd)
@@ -188,7 +189,7 @@ async def _try(
     chain, clients_call = chain_for(run, claim.host), client.id if client else None
     answer = await store.ledger.at(io, chain, labels, run.limits(), claim.breaker, act, clients_call)
     if isinstance(answer, Refuse):
-        await store.do(io, partial(run.announce, answer.stop))
+        await store.do(io, partial(run.announce, answer.stop, before))
     return answer
 
 

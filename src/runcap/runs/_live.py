@@ -130,8 +130,10 @@ class LiveRun:
         self._write(lambda: self.store.runs.stop(self.id, stop, self.epoch, fingerprint))
         return self.announce(stop)
 
-    def announce(self, stop: Stopped) -> Stopped:
-        alerts.run_stopped(self.store, self.settings, self.row._replace(labels=self.labels_json), stop)
+    def announce(self, stop: Stopped, before: RunRow | None = None) -> Stopped:
+        """`before` is its row as it was before this stop, which another call may have replaced by now."""
+        row = (before or self.row)._replace(labels=self.labels_json)
+        alerts.run_stopped(self.store, self.settings, row, stop)
         return stop
 
     def end(self, ending: RunEnd) -> None:
