@@ -32,6 +32,12 @@ def pytest_configure(config):
         compileall.compile_dir(Path(runcap.__file__).parent, quiet=2)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a timeout or for another process."""
+    return (os.cpu_count() or 1) + 1
+
+
 def pytest_collection_finish():
     gc.freeze()  # The SDKs are most of the heap, and no collection needs to walk them again.
 
