@@ -123,7 +123,7 @@ class Attempt:
         return bool(is_open and is_timed and self.call.held_nanos and not self.request.stops_when_closed)
 
     def begin(self, status: int, headers: Mapping[str, str]) -> bool:
-        """Says whether the reply is a stream. `headers` must match names in any case."""
+        """Says whether the reply is a stream. `headers` must find names in lower case."""
         self.headers = headers
         form = self._form._replace(asks_for_usage=False) if self._is_fixed else self._form
         self.meter = Meter(self.request, status, headers, self._hold.verdict.output_tokens, form)

@@ -41,7 +41,7 @@ class HttpResponse(Protocol):
 
     @property
     def headers(self) -> Mapping[str, str]:
-        """Names match in any case."""
+        """It must find names in lower case."""
 
     async def read(self) -> bytes:
         """The next piece of the body, decompressed. It is empty at the end."""

@@ -33,11 +33,20 @@ def library_of(client: object) -> ModuleType | None:
     return next((one for one in loaded if isinstance(client, one.Client | one.AsyncClient)), None)
 
 
+def _as_dict(headers: Any) -> dict[str, str]:
+    """With names in lower case. The library's own mapping reads every header for each look-up."""
+    found: dict[str, str] = {}
+    for raw_name, raw_value in headers.raw:
+        name, value = raw_name.decode("latin-1").lower(), raw_value.decode(errors="replace")
+        found[name] = f"{found[name]}, {value}" if name in found else value
+    return found
+
+
 class _Response:
     def __init__(self, response: Any, is_async: bool) -> None:
         self.inner = response
         self.status = response.status_code
-        self.headers = response.headers
+        self.headers = _as_dict(response.headers)
         self._is_async = is_async
         self._chunks = response.aiter_bytes() if is_async else response.iter_bytes()
 
@@ -60,7 +69,9 @@ class _Request(Caught[_Response]):
     def __init__(
         self, library: ModuleType, transport: Any, handle: Callable[[Any], Any], request: Any, is_async: bool
     ) -> None:
-        super().__init__(ASYNC if is_async else SYNC, request.method, str(request.url), request.headers)
+        super().__init__(
+            ASYNC if is_async else SYNC, request.method, str(request.url), _as_dict(request.headers)
+        )
         self.pool = transport
         self._library = library
         self._request = request
