@@ -179,6 +179,7 @@ async def _try(
             # The stop is what shows that a run waits, and its end is what the waiting call looks for.
             waits = run.waits_out(verdict.stop)
             record_refusal(locked, verdict._replace(stops_run=verdict.stops_run or waits))
+            run.row = locked.run  # Whoever repeats this stop must see that it is no news.
         if not isinstance(verdict, Go):
             return verdict
         text = json.dumps(labels, sort_keys=True) if client else run.labels_json

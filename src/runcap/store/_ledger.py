@@ -90,6 +90,11 @@ class LockedPosition:
         latches, breaker = books.latches_on(allowances), books.breaker(footprint.breaker)
         self.position = Position(books.now, runs, allowances, latches, breaker)
 
+    @property
+    def run(self) -> RunRow:
+        """The run with what has been written since the position was read."""
+        return self._books.runs[self.position.runs[0].id]
+
     def let_through(self, policy: Policy) -> bool:
         return self._books.let_through(self.position.breaker.name, policy)
 
